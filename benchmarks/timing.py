@@ -1,0 +1,34 @@
+"""Times rivals in turn, so that a noisy machine slows them all alike."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import jax
+
+
+def time_in_turn(
+    rivals: Mapping[str, Callable[[], object]], rounds: int = 15, turn_seconds: float = 0.05
+) -> dict[str, float]:
+    """Each rival's median seconds a call. A turn repeats the call for about `turn_seconds`."""
+    for call in rivals.values():
+        jax.block_until_ready(call())
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, call in rivals.items():
+            calls, start = 0, time.perf_counter()
+            while calls == 0 or time.perf_counter() - start < turn_seconds:
+                jax.block_until_ready(call())
+                calls += 1
+            samples[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def hardware() -> str:
+    """One line that says where the figures were taken."""
+    return (
+        f"{jax.devices()[0].device_kind} ({platform.machine()}, {os.cpu_count()} cores), "
+        f"Python {platform.python_version()}, jax {jax.__version__}"
+    )

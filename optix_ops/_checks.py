@@ -1,0 +1,61 @@
+"""Argument checks, and the words that error messages share."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is only known when the compiled program runs."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def check_number(
+    function: str,
+    name: str,
+    value: Any,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Raises unless `value` is a finite real number within the limits, or a tracer."""
+    if is_traced(value):
+        return
+    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    wanted = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
+    message = f"{function}: {name} must be a finite number {wanted}".rstrip() + f", got {value!r}."
+    if isinstance(value, bool | str) or np.ndim(value) != 0 or not hasattr(value, "__float__"):
+        raise TypeError(message)
+    number = float(value)
+    if not (
+        math.isfinite(number)
+        and (at_least is None or number >= at_least)
+        and (above is None or number > above)
+        and (at_most is None or number <= at_most)
+        and (below is None or number < below)
+    ):
+        raise ValueError(message)
+
+
+def check_integer(function: str, name: str, value: Any, *, at_least: int) -> None:
+    """Raises unless `value` is a Python or NumPy integer, as sizes and counts must be."""
+    message = f"{function}: {name} must be an integer of at least {at_least}, got {value!r}."
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(message)
+    if value < at_least:
+        raise ValueError(message)
+
+
+def check_learning_rate(function: str, learning_rate: Any) -> None:
+    """Raises unless `learning_rate` is a schedule, a tracer or a number that is not negative."""
+    if not callable(learning_rate):
+        check_number(function, "learning_rate", learning_rate, at_least=0)
+
+
+def leaf_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path as messages spell it, such as `Dense_0/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/") or "<root>"

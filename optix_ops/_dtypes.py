@@ -1,0 +1,16 @@
+"""The precision in which sums, norms and optimizer states are kept."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """`dtype`, raised to at least float32. Complex types stay complex."""
+    return jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, jnp.float32))
+
+
+def widen(x: ArrayLike) -> jax.Array:
+    """`x` in at least float32."""
+    return jnp.asarray(x, wide_dtype(jnp.result_type(x)))
