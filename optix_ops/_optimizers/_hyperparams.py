@@ -1,0 +1,53 @@
+"""Hyper-parameters, which `optax.inject_hyperparams` hands over in the parameters' dtype."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from optix_ops._checks import check_number, is_traced
+from optix_ops._dtypes import wide_dtype, widen
+
+
+def non_negative(function: str, name: str, value: Any, *, below: float | None = None) -> Any:
+    """`value`, checked. An array comes back real and in at least float32."""
+    if not isinstance(value, jax.Array):
+        check_number(function, name, value, at_least=0, below=below)
+        return float(value)
+    if value.ndim != 0:
+        raise TypeError(f"{function}: {name} must be one number, got shape {value.shape}.")
+    if not is_traced(value):
+        number = np.asarray(value).item()
+        check_number(
+            function, name, number if number.imag else number.real, at_least=0, below=below
+        )
+    return widen(value).real
+
+
+def fraction(function: str, name: str, value: ArrayLike) -> Any:
+    """A decay rate in [0, 1), checked. An array comes back real and in at least float32."""
+    if (
+        isinstance(value, jax.Array)
+        and jnp.issubdtype(value.dtype, jnp.floating)
+        and value.dtype != wide_dtype(value.dtype)
+    ):
+        # 0.999 is 1 in bfloat16, and at 1 a moment never moves. Where that cannot be
+        # reported, round down instead.
+        if is_traced(value):
+            value = jnp.where(value == 1, 1 - jnp.finfo(value.dtype).epsneg, value)
+        elif np.array_equal(value, 1):
+            raise ValueError(
+                f"{function}: {name} must be below 1, but in {value.dtype} it rounds to 1. "
+                "Pass hyperparam_dtype=jnp.float32 to optax.inject_hyperparams."
+            )
+    return non_negative(function, name, value, below=1)
+
+
+def scale_by_rate(function: str, learning_rate: Any) -> optax.GradientTransformation:
+    """`optax.scale_by_learning_rate`, with the rate checked."""
+    if not callable(learning_rate):
+        learning_rate = non_negative(function, "learning_rate", learning_rate)
+    return optax.scale_by_learning_rate(learning_rate)
