@@ -1,0 +1,210 @@
+"""Data-dependent initialization."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from optix_ops._checks import is_traced, leaf_name
+from optix_ops._dtypes import widen
+from optix_ops._weight_norm import _program
+from optix_ops._weight_norm._layers import Bias, LayerFinder, Product
+from optix_ops._weight_norm._reparameterize import WeightNormed, norm_axes, split_array, weight_norm
+from optix_ops._weight_norm._selection import is_array, is_pair, select
+from optix_ops._weight_norm._split import merge_weight_norm
+
+
+class _Layer(NamedTuple):
+    weight: int
+    product: Product
+    bias: Bias | None
+
+
+def init_weight_norm(
+    apply_fn: Callable[..., object], split: Any, /, *args: Any, where: Any = None, **kwargs: Any
+) -> Any:
+    """Sets each `g` and bias so that, on one batch, pre-activations have mean 0 and variance 1.
+
+    Layer after layer, with `t` the product of the layer's input and `v/|v|`:
+
+        g = 1/std(t);   bias = -mean(t)/std(t)
+
+    for each feature, over all examples and positions. The model is traced once, and
+    needs no change: a layer is found as a weight that goes into one matrix product or
+    convolution, and its bias as the parameter that is added to the result.
+
+    A layer without a bias gets variance 1 and keeps its offset. Features that share an entry of
+    `g` get variance 1 on average. A feature that is constant over the batch keeps its `g`.
+
+    Args:
+        apply_fn: The forward pass, called as `apply_fn(merge_weight_norm(split), *args,
+            **kwargs)`. What it returns is ignored.
+        split: Parameters from `split_weight_norm`, with `g` along the output features.
+        *args: The rest of the forward pass's arguments, the batch among them.
+        where: Which split weights to initialize, as in `split_weight_norm`. By default, all.
+        **kwargs: Passed on to `apply_fn`.
+
+    Returns:
+        `split` with new values of `g` and new biases.
+
+    Raises:
+        ValueError: If a chosen weight is not that of such a layer (an embedding, a weight that
+            is used twice or inside `scan`), or if the batch does not vary at a layer or is not
+            finite. Under `jit` a bad batch cannot raise, and gives NaN.
+
+    Example:
+        >>> import jax.numpy as jnp, optix_ops as ox
+        >>> def apply(params, x):
+        ...     return x @ params["w"] + params["b"][None]
+        >>> split = ox.split_weight_norm({"w": jnp.ones((1, 1)), "b": jnp.zeros(1)})
+        >>> x = jnp.array([[1.0], [5.0]])
+        >>> split = ox.init_weight_norm(apply, split, x)
+        >>> apply(ox.merge_weight_norm(split), x).tolist()
+        [[-1.0], [1.0]]
+
+    References:
+        Salimans and Kingma, Weight Normalization, NeurIPS 2016, section 3.
+    """
+    with_paths, treedef = jax.tree.flatten_with_path(split, is_leaf=is_pair)
+    leaves = [leaf for _, leaf in with_paths]
+    if not any(map(is_pair, leaves)):
+        raise ValueError(
+            "init_weight_norm: the parameters hold no WeightNormed. Pass the result of "
+            "split_weight_norm."
+        )
+    flags = select("init_weight_norm", split, where, is_pair)
+    places = [i for i, leaf in enumerate(leaves) if is_pair(leaf) or is_array(leaf)]
+
+    def rebuild(arrays: Sequence[Any]) -> Any:
+        new = dict(zip(places, arrays, strict=True))
+        return jax.tree.unflatten(treedef, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    params = [leaves[i] for i in places]
+    names = [leaf_name(with_paths[i][0]) for i in places]
+    merged = jax.tree.leaves(merge_weight_norm(split), is_leaf=is_pair)
+    program = _program.trace(
+        lambda *arrays: apply_fn(rebuild(arrays), *args, **kwargs), *(merged[i] for i in places)
+    )
+    chosen = [n for n, i in enumerate(places) if flags[i] and is_pair(leaves[i])]
+    layers = _find_layers(LayerFinder(program.jaxpr), params, names, chosen)
+
+    changes = jax.jit(lambda *inputs: _standardize(program.jaxpr, layers, *inputs))(
+        program.consts, params
+    )
+    for layer in sorted(layers, key=lambda layer: program.eqns.index(layer.product.route.end)):
+        g = changes[layer.weight].g
+        if not is_traced(g) and not np.isfinite(g).all():
+            raise ValueError(
+                f"init_weight_norm: the pre-activations of '{names[layer.weight]}' are not "
+                "finite, or are the same for every example. Pass a batch of real data, with more "
+                "than one example."
+            )
+    return rebuild([changes.get(n, leaf) for n, leaf in enumerate(params)])
+
+
+def _find_layers(
+    finder: LayerFinder, params: list[Any], names: list[str], chosen: list[int]
+) -> list[_Layer]:
+    if not chosen:
+        raise ValueError(
+            "init_weight_norm: where matches no split weight. Choose among "
+            f"{[name for name, leaf in zip(names, params, strict=True) if is_pair(leaf)]}."
+        )
+    products = {n: finder.product(n, params[n].g.shape) for n in chosen}
+    layers = [_Layer(n, found, finder.bias(found)) for n, found in products.items() if found]
+    biases = {layer.bias.argument for layer in layers if layer.bias}
+    for n, product in products.items():
+        subject = f"init_weight_norm: '{names[n]}'"
+        # A bias of rank 2 or more, as in attention layers, is split by default.
+        if product is None and n not in biases:
+            raise ValueError(
+                f"{subject} {finder.describe_use(n)}, but must go into one matrix product or "
+                "convolution with data, outside any loop. Leave it out with where."
+            )
+        if product and product.g_index is None:
+            raise ValueError(
+                f"{subject} has g of shape {params[n].g.shape}, which runs along the layer's "
+                "inputs. Split it with its output features as feature_axes (-1 in Flax and "
+                "Haiku, 0 in Equinox), or leave it out with where."
+            )
+    unclaimed = [name for n, name in enumerate(names) if n not in biases]
+    for layer in layers:
+        for name in [] if layer.bias else unclaimed:
+            if _is_named_as_bias(name, names[layer.weight]):
+                raise ValueError(
+                    f"init_weight_norm: '{name}' is shared, or is not added straight to the "
+                    f"product of '{names[layer.weight]}', so it cannot centre that layer. Leave "
+                    "the layer out with where."
+                )
+    return layers
+
+
+def _is_named_as_bias(name: str, weight_name: str) -> bool:
+    keys, weight_keys = name.split("/"), weight_name.split("/")
+    return len(keys) == len(weight_keys) and [
+        key for key, other in zip(keys, weight_keys, strict=True) if key != other
+    ] in (["b"], ["bias"])
+
+
+def _standardize(
+    jaxpr: Any, layers: list[_Layer], consts: list[Any], params: list[Any]
+) -> dict[int, Any]:
+    """The new parameters by position, from one pass that corrects each layer as it comes to it."""
+    by_eqn = {id(layer.product.route.end): layer for layer in layers}
+    changes: dict[int, Any] = {}
+
+    def evaluate(eqn: JaxprEqn, inputs: list[Any]) -> Any:
+        if id(eqn) not in by_eqn:
+            return _program.bind(eqn, inputs)
+        weight, (route, data_axes, g_index), bias = by_eqn[id(eqn)]
+        v, old_g = params[weight]
+
+        def product_with(g: jax.Array) -> jax.Array:
+            w = weight_norm(v, g)
+            for step in route.steps:
+                w = _program.bind(step, [w])
+            return _program.bind(
+                eqn, [w if i == route.operand else x for i, x in enumerate(inputs)]
+            )
+
+        t = widen(product_with(jnp.ones_like(old_g)))
+        g = _unit_variance(t.mean(data_axes).ravel(), t.var(data_axes).ravel(), g_index, old_g)
+        changes[weight] = WeightNormed(v, g)
+        # Not g*t: in half precision the model's weights round differently, which moves the mean.
+        result = product_with(g)
+        if bias is None:
+            return result
+        shift = -widen(result).mean(data_axes, keepdims=True)
+        changes[bias.argument] = _with_entries(params[bias.argument], bias.entries, shift)
+        return result + shift.astype(result.dtype)
+
+    # The shift stands in for the bias, so the program's own addition must add nothing.
+    biases = {layer.bias.argument for layer in layers if layer.bias}
+    args = [
+        jnp.zeros_like(x) if n in biases else x for n, x in enumerate(merge_weight_norm(params))
+    ]
+    _program.run(jaxpr, consts, args, evaluate)
+    return changes
+
+
+def _unit_variance(
+    mean: jax.Array, variance: jax.Array, g_index: Any, old_g: jax.Array
+) -> jax.Array:
+    """The `g` that brings the features to variance 1, or NaN if none of them varies."""
+    # The mean of equal numbers is rounded, which leaves them a variance of that size.
+    constant = jnp.sqrt(variance) <= 64 * jnp.finfo(variance.dtype).eps * jnp.abs(mean)
+    total = jax.ops.segment_sum(jnp.where(constant, 0, variance), g_index, old_g.size)
+    pooled = (total / np.bincount(g_index).astype(total.dtype)).reshape(old_g.shape)
+    g = jnp.where(pooled == 0, old_g, jax.lax.rsqrt(pooled))
+    usable = ~constant.all() & jnp.isfinite(variance).all()
+    return jnp.where(usable, g, jnp.nan).astype(old_g.dtype)
+
+
+def _with_entries(bias: Any, index: np.ndarray, values: jax.Array) -> Any:
+    if is_pair(bias):
+        v, g = split_array(_with_entries(bias.v, index, values), norm_axes(bias.g))
+        return WeightNormed(v, g.astype(bias.g.dtype))
+    return bias.ravel().at[index].set(values.ravel().astype(bias.dtype)).reshape(bias.shape)

@@ -1,0 +1,129 @@
+"""Weight normalization of whole parameter trees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optix_ops._checks import leaf_name
+from optix_ops._weight_norm._reparameterize import WeightNormed, merge_pair, split_array
+from optix_ops._weight_norm._selection import is_array, is_pair, select
+
+
+def split_weight_norm(
+    params: Any, where: Any = None, feature_axes: int | Sequence[int] | None = -1
+) -> Any:
+    """Replaces chosen weights `w` by `WeightNormed(v=w, g=|w|)`.
+
+    Train the result, and call `merge_weight_norm` inside the loss. The split does not change the
+    model's function: `g` is kept in at least float32, and a slice of `w` that is all zero gets
+    `g = 0` and a fixed pseudo-random unit vector in `v`, from which it can learn.
+
+    Args:
+        params: Any pytree: Flax or Haiku parameters, an NNX state, an NNX or Equinox model.
+        where: A tree of booleans (or a prefix of one), or a function that is given the JAX key
+            path and the value of each array. By default, every floating or complex array of
+            rank 2 or more.
+        feature_axes: The axes that are kept, with one norm for each of their entries, or `None`
+            for one norm over the whole weight. Output features are axis -1 in Flax and Haiku,
+            and axis 0 in Equinox.
+
+    Returns:
+        `params` with pairs in place of the chosen leaves.
+
+    Raises:
+        ValueError: If nothing is chosen, a chosen leaf is already split, or an axis is out of
+            range.
+        TypeError: If a chosen leaf is not a floating or complex array.
+
+    Example:
+        >>> import jax.numpy as jnp, optix_ops as ox
+        >>> params = {"kernel": jnp.array([[3.0, 0.0], [4.0, 2.0]]), "bias": jnp.zeros(2)}
+        >>> ox.split_weight_norm(params)["kernel"].g
+        Array([[5., 2.]], dtype=float32)
+
+    References:
+        Salimans and Kingma, Weight Normalization, NeurIPS 2016.
+    """
+    flags = select("split_weight_norm", params, where, _is_weight)
+    leaves, treedef = jax.tree.flatten_with_path(params, is_leaf=is_pair)
+    new_leaves = [
+        _split_leaf(path, leaf, feature_axes) if chosen else leaf
+        for (path, leaf), chosen in zip(leaves, flags, strict=True)
+    ]
+    return jax.tree.unflatten(treedef, new_leaves)
+
+
+def merge_weight_norm(split: Any) -> Any:
+    """Replaces every `WeightNormed(v, g)` in a tree by the weight `g*v/|v|`.
+
+    Call it inside the loss to train, and once at the end to export plain weights.
+
+    Args:
+        split: Any pytree. What is not a pair passes through.
+
+    Returns:
+        A tree with the structure, shapes and dtypes that it had before `split_weight_norm`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optix_ops as ox
+        >>> split = ox.split_weight_norm({"kernel": jnp.ones((4, 1))})
+        >>> loss = lambda split: ox.merge_weight_norm(split)["kernel"].sum()
+        >>> jax.grad(loss)(split)["kernel"].g
+        Array([[2.]], dtype=float32)
+    """
+
+    def merge(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        if not is_pair(leaf):
+            return leaf
+        return merge_pair(f"merge_weight_norm: '{leaf_name(path)}'", leaf.v, leaf.g)
+
+    return jax.tree.map_with_path(merge, split, is_leaf=is_pair)
+
+
+def _is_inexact_array(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _is_weight(leaf: Any) -> bool:
+    return is_pair(leaf) or (_is_inexact_array(leaf) and leaf.ndim >= 2)
+
+
+def _split_leaf(path: jax.tree_util.KeyPath, leaf: Any, feature_axes: Any) -> WeightNormed:
+    subject = f"split_weight_norm: '{leaf_name(path)}'"
+    if is_pair(leaf):
+        raise ValueError(
+            f"{subject} is already split. Call merge_weight_norm first, or leave it out with where."
+        )
+    if not _is_inexact_array(leaf):
+        found = f"has dtype {leaf.dtype}" if is_array(leaf) else f"is {leaf!r}"
+        raise TypeError(
+            f"{subject} {found}, but must be a floating or complex array. Leave it out with where."
+        )
+    return split_array(leaf, _other_axes(subject, leaf.shape, feature_axes))
+
+
+def _other_axes(subject: str, shape: tuple[int, ...], feature_axes: Any) -> tuple[int, ...]:
+    rank = len(shape)
+    if feature_axes is None:
+        return tuple(range(rank))
+    axes = feature_axes if isinstance(feature_axes, tuple | list) else (feature_axes,)
+    if any(isinstance(axis, bool) or not isinstance(axis, int | np.integer) for axis in axes):
+        raise TypeError(
+            "split_weight_norm: feature_axes must be an integer, a tuple of integers or None, "
+            f"got {feature_axes!r}."
+        )
+    if any(not -rank <= axis < rank for axis in axes):
+        raise ValueError(
+            f"{subject} has shape {shape}, for which feature_axes={feature_axes} is out of range. "
+            "Name axes that it has, or leave it out with where."
+        )
+    kept = {axis % rank for axis in axes}
+    if len(kept) < len(axes):
+        raise ValueError(
+            f"{subject} has shape {shape}, for which feature_axes={feature_axes} repeats an axis. "
+            "Name each once, or leave it out with where."
+        )
+    return tuple(axis for axis in range(rank) if axis not in kept)
