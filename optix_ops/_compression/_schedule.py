@@ -1,0 +1,80 @@
+"""The sparsity warm-up: which leaves are compressed at which step, and to how many entries."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optix_ops._checks import check_integer, check_number, is_traced
+
+
+class Stage(NamedTuple):
+    first_step: Any
+    sparsity: Any  # None before compression begins.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Any number in here may be a tracer, as `optax.inject_hyperparams` makes them."""
+
+    stages: tuple[Stage, ...]
+    begin: Any
+    min_size: Any
+
+    @classmethod
+    def parse(
+        cls, function: str, sparsity: Any, rampup_begin_step: Any, rampup_steps: Any, min_size: Any
+    ) -> "Schedule":
+        """From the arguments of the public functions."""
+        several = isinstance(sparsity, list | tuple) or np.ndim(sparsity) == 1
+        levels = [as_python(level) for level in (sparsity if several else [sparsity])]
+        begin, steps, min_size = map(as_python, (rampup_begin_step, rampup_steps, min_size))
+        if not levels:
+            raise ValueError(f"{function}: sparsity needs at least one value, got {sparsity!r}.")
+        for level in levels:
+            check_number(function, "sparsity", level, at_least=0, below=1)
+        for name, value, least in (
+            ("rampup_begin_step", begin, 0),
+            ("rampup_steps", steps, 1),
+            ("min_size", min_size, 0),
+        ):
+            if not is_traced(value):
+                check_integer(function, name, value, at_least=least)
+
+        stages = [Stage(0, None)]
+        for i, level in enumerate(levels):
+            stage = Stage(begin - (-i * steps // len(levels)), level)
+            if not is_traced(stage.first_step) and stage.first_step == stages[-1].first_step:
+                stages.pop()  # It lasts for no step, so it need not be compiled.
+            stages.append(stage)
+        return cls(tuple(stages), begin, min_size)
+
+    @property
+    def fixes_sizes(self) -> bool:
+        """Whether the size of every message is known when the step is compiled."""
+        return not any(map(is_traced, (self.min_size, *(s.sparsity for s in self.stages))))
+
+    def stage_index(self, step: jax.Array) -> jax.Array:
+        return (step >= jnp.array([s.first_step for s in self.stages[1:]], jnp.int32)).sum()
+
+    def may_compress(self, size: int) -> bool:
+        return size > 0 and (is_traced(self.min_size) or size >= self.min_size)
+
+
+def entries_sent(sizes: Sequence[int], sparsity: Any) -> Any:
+    """The `k` of each leaf: a tuple, or an array if `sparsity` is traced."""
+    if sparsity is None:
+        return tuple(sizes)
+    if is_traced(sparsity):
+        n = jnp.array(sizes, jnp.int32)
+        return jnp.clip(jnp.round(n * (1 - sparsity.astype(float))).astype(jnp.int32), 1, n)
+    return tuple(max(1, round(n * (1 - sparsity))) for n in sizes)
+
+
+def as_python(value: Any) -> Any:
+    """A concrete 0-d array as a Python number. Anything else as it is."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value)
+    return value.item() if is_array and value.ndim == 0 else value

@@ -1,0 +1,191 @@
+"""The optimizer's state: how it starts, what it must fit, and how it moves to other workers."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from optix_ops._checks import leaf_name
+from optix_ops._clipped import Clipped
+from optix_ops._compression._workers import Workers
+from optix_ops._dtypes import wide_dtype
+
+
+class DGCState(NamedTuple):
+    """The state of `scale_by_dgc` and `dgc_momentum`.
+
+    Attributes:
+      count: The number of steps so far, skipped ones included.
+      skipped: The number of steps skipped because some worker's gradient was not finite.
+      velocity: Each worker's momentum `u`, in at least float32, with the worker axis in front.
+      residual: What each worker has not sent yet, `v`, laid out as `velocity` is.
+
+    Example:
+      >>> import jax.numpy as jnp, optax, optix_ops as ox
+      >>> tx = ox.dgc_momentum(0.1, workers=2)
+      >>> grads = jnp.array([[1.0, 2.0], [jnp.nan, 4.0]])
+      >>> updates, state = tx.update(grads, tx.init(jnp.ones(2)))
+      >>> int(optax.tree.get(state, "skipped")), bool(updates.any())
+      (1, False)
+    """
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name for it, though tuples have one.
+    skipped: jax.Array
+    velocity: optax.Updates
+    residual: optax.Updates
+
+
+def initial_state(function: str, params: optax.Params, workers: Workers) -> DGCState:
+    check_real(function, "parameter", params)
+
+    def zeros(param: Any) -> jax.Array:
+        dtype = wide_dtype(jnp.result_type(param))
+        if workers.mesh is None:
+            return jnp.zeros_like(param, dtype)
+        return jnp.zeros(np.shape(param), dtype)  # Whole, wherever the parameter is.
+
+    def program(*_: Any) -> tuple[Any, Any]:
+        own = jax.tree.map(zeros, (params, params))
+        return own, (jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+
+    def build() -> tuple[Any, Any]:
+        return workers.map(program, (), ())
+
+    # Each worker makes its own zeros, so no device ever holds those of all.
+    own, counts = build() if workers.mesh is None else jax.jit(build)()
+    return DGCState(*counts, *own)
+
+
+def check_real(function: str, noun: str, tree: Any) -> None:
+    """Raises unless every leaf is an ordinary array of real floating-point numbers."""
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, Clipped)):
+        if isinstance(leaf, Clipped):
+            raise TypeError(
+                f"{function}: {noun} '{leaf_name(path)}' is an optix_ops.Clipped sum that has no "
+                "noise yet, and compressing it is not private. Put optix_ops.privatize before "
+                f"{function} in the chain, or compute gradients with optix_ops.local_grad."
+            )
+        dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"{function}: {noun} '{leaf_name(path)}' must be real floating point, got {dtype}. "
+                "Leave it out of the tree, or give it another optimizer with optax.partition."
+            )
+
+
+def check_fit(
+    function: str, grads: optax.Updates, state: DGCState, params: Any, workers: Workers
+) -> None:
+    """Raises unless gradients, state and parameters belong together and to these workers."""
+    structure = jax.tree.structure(state.velocity)
+    for noun, tree in (("gradients", grads), ("parameters", grads if params is None else params)):
+        if jax.tree.structure(tree) != structure:
+            raise ValueError(
+                f"{function}: the {noun} have the structure {jax.tree.structure(tree)}, but the "
+                f"state has {structure}. Call init with the parameters that are being trained."
+            )
+    axes = len(workers.shape)
+    own_shapes = (
+        [u.shape[axes:] for u in jax.tree.leaves(state.velocity)]
+        if params is None
+        else [np.shape(p) for p in jax.tree.leaves(params)]
+    )
+    who = f"workers={workers.count if axes else None}"
+    for (path, g), u, own_shape in zip(
+        jax.tree.leaves_with_path(grads), jax.tree.leaves(state.velocity), own_shapes, strict=True
+    ):
+        name, shape = leaf_name(path), (*workers.shape, *own_shape)
+        if u.shape != shape:
+            raise ValueError(
+                f"{function}: the state of '{name}' has shape {u.shape}, but {who} needs {shape}. "
+                "To resume on another number of workers, use optix_ops.resize_dgc_state."
+            )
+        if np.shape(g) == shape:
+            continue
+        if np.shape(g) == own_shape:
+            problem = f"has the parameter's shape {own_shape}, without a worker axis"
+        elif np.shape(g)[1:] == own_shape:
+            problem = f"has shape {np.shape(g)}, which is for {len(g)} workers"
+        else:
+            problem = f"has shape {np.shape(g)}"
+        raise ValueError(
+            f"{function}: gradient '{name}' {problem}, but {who} needs {shape}. Compute gradients "
+            f"with optix_ops.local_grad, and give it the same workers as {function}."
+        )
+
+
+def resize_dgc_state(
+    state: optax.OptState,
+    params: optax.Params,
+    workers: Mesh | int | None,
+    *,
+    axis_name: str | None = None,
+) -> optax.OptState:
+    """Moves an optimizer state to other workers, and loses no residual.
+
+    The parameters are owed the mean over workers of the residual and of the velocity, so every new
+    worker starts from those two means. If the number of workers is unchanged, each keeps its own.
+
+    Args:
+      state: Any optimizer state that holds a `DGCState`, in JAX or NumPy arrays. With several
+        processes, all call this with the same state.
+      params: The parameters that the state belongs to. Only their shapes are used.
+      workers: The new workers, as for `dgc_momentum`.
+      axis_name: The workers' axis, if the mesh has several.
+
+    Returns:
+      The state for the new workers. On a mesh, it is sharded as `init` shards it.
+
+    Example:
+      >>> import jax.numpy as jnp, optix_ops as ox
+      >>> params = jnp.zeros(3)
+      >>> state = ox.scale_by_dgc(workers=4).init(params)
+      >>> ox.resize_dgc_state(state, params, 2).residual.shape
+      (2, 3)
+    """
+    new = Workers.parse("resize_dgc_state", workers, axis_name)
+
+    def is_dgc(node: Any) -> bool:
+        return isinstance(node, DGCState)
+
+    def put(x: Any, spec: P) -> jax.Array:
+        host = np.asarray(x)
+        if new.mesh is None:
+            return jnp.asarray(host)
+        sharding = NamedSharding(new.mesh, spec)
+        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+    def resize(path: jax.tree_util.KeyPath, param: Any, x: Any) -> jax.Array:
+        shape = np.shape(param)
+        if shape not in (x.shape, x.shape[1:]):
+            raise ValueError(
+                f"resize_dgc_state: parameter '{leaf_name(path)}' has shape {shape}, but its state "
+                f"has {x.shape}. Pass the parameters that the state was made for."
+            )
+        wanted = (*new.shape, *shape)
+        if x.shape not in (shape, wanted):
+            x = np.asarray(x).mean(axis=0, dtype=np.float64).astype(x.dtype)
+        return put(np.broadcast_to(x, wanted), P(new.axis_name))
+
+    def resize_tree(tree: optax.Updates) -> optax.Updates:
+        # Under optax.masked, some parameters have an empty node for a state.
+        return jax.tree.map_with_path(
+            lambda path, p, node: jax.tree.map(lambda x: resize(path, p, x), node), params, tree
+        )
+
+    def move(node: Any) -> Any:
+        if not is_dgc(node):
+            return put(node, P())
+        counts = put(node.count, P()), put(node.skipped, P())
+        return DGCState(*counts, resize_tree(node.velocity), resize_tree(node.residual))
+
+    if not any(map(is_dgc, jax.tree.leaves(state, is_leaf=is_dgc))):
+        raise ValueError(
+            f"resize_dgc_state: found no DGCState in the state, a {type(state).__name__}. Restore "
+            "the checkpoint into the structure that the optimizer's init returns."
+        )
+    return jax.tree.map(move, state, is_leaf=is_dgc)

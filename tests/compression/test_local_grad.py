@@ -1,0 +1,95 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optix_ops as ox
+from tests.compression.reference import assert_close, mesh_of, normal
+
+TEAMS = {
+    "simulated": 2,
+    "auto": mesh_of("Auto", data=2),
+    "explicit": mesh_of("Explicit", data=2),
+    "auto, two axes": mesh_of("Auto", model=2, data=2),
+    "explicit, two axes": mesh_of("Explicit", model=2, data=2),
+}
+PARAMS, BATCH = normal(0, {"w": (3, 4)}), normal(1, {"x": (6, 3), "y": (6, 4)})
+
+
+def loss(params, batch, scale, *, squared):
+    error = batch["x"] @ params["w"] - batch["y"]
+    # A scan from a constant carry, as in every recurrent network.
+    total, _ = jax.lax.scan(lambda total, e: (total + jnp.sum(e**2), None), 0.0, error)
+    return scale * (total if squared else 0.0), {"error": error}
+
+
+def expected():
+    x, y = BATCH["x"].reshape(2, 3, 3).astype(np.float64), BATCH["y"].reshape(2, 3, 4)
+    error = x @ PARAMS["w"] - y
+    return (0.5 * (error**2).sum(axis=(1, 2)), {"error": error}), {"w": x.mT @ error}
+
+
+@pytest.mark.parametrize("team", TEAMS)
+def test_each_worker_differentiates_its_own_part(team):
+    local = ox.local_value_and_grad(loss, TEAMS[team], axis_name="data", has_aux=True)
+    step = jax.jit(lambda params, batch: local(params, batch, jnp.float32(0.5), squared=True))
+    compiled = step.lower(PARAMS, BATCH).compile()
+    assert_close(compiled(PARAMS, BATCH), expected())
+    for collective in ("all-reduce", "all-gather", "all-to-all", "collective-permute"):
+        assert collective not in compiled.as_text()
+
+
+@pytest.mark.parametrize("team", ["auto, two axes", "explicit, two axes"])
+def test_sharded_inputs_outside_jit(team):
+    mesh = TEAMS[team]
+    params = jax.device_put(PARAMS, NamedSharding(mesh, P(None, "model")))
+    batch = jax.device_put(BATCH, NamedSharding(mesh, P("data")))
+    grad = ox.local_grad(loss, mesh, axis_name="data", has_aux=True)
+    grads, aux = grad(params, batch, 0.5, squared=True)
+    assert_close((aux, grads), (expected()[0][1], expected()[1]))
+    assert grads["w"].addressable_shards[0].data.shape[0] == 1
+
+
+def test_one_worker_has_no_worker_axis():
+    grads, _ = ox.local_grad(loss, None, has_aux=True)(PARAMS, BATCH, 0.5, squared=True)
+    assert_close(grads["w"], expected()[1]["w"].sum(axis=0))
+
+
+@pytest.mark.parametrize("team", ["simulated", "auto", "explicit"])
+def test_the_key_is_split_and_the_loss_may_use_the_axis(team):
+    def noisy(w, x, key):
+        return w * (jax.random.normal(key) + jax.lax.pmean(x.mean(), "data"))
+
+    key, x = jax.random.key(0), np.arange(4, dtype=np.float32)
+    grads = jax.jit(ox.local_grad(noisy, TEAMS[team], axis_name="data"))(jnp.ones(()), x, key=key)
+    assert_close(grads, jax.vmap(jax.random.normal)(jax.random.split(key)) + 1.5)
+
+
+def test_a_model_with_leaves_that_are_not_arrays():
+    def mean_output(model, x):
+        return jax.vmap(model)(x).mean()
+
+    model = eqx.nn.MLP(3, 1, 4, 1, key=jax.random.key(0))
+    grads = eqx.filter_jit(ox.local_grad(mean_output, TEAMS["auto"]))(model, BATCH["x"])
+    assert_close(
+        jax.tree.map(lambda g: np.asarray(g)[1], grads),
+        eqx.filter_jit(eqx.filter_grad(mean_output))(model, BATCH["x"][3:]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("params", "batch", "message"),
+    [
+        (PARAMS, np.ones((7, 3)), "a batch of 7 examples does not divide among 2 workers"),
+        (PARAMS, np.ones((0, 3)), "a batch of 0 examples"),
+        (PARAMS, (np.ones(4), np.ones(6)), "must share a leading axis"),
+        (PARAMS, (np.ones(4), 0.5), "must share a leading axis"),
+        ({"w": 1.0}, np.ones(4), "no floating-point array"),
+    ],
+)
+def test_bad_input(params, batch, message):
+    with pytest.raises((TypeError, ValueError), match=f"local_grad: .*{message}"):
+        ox.local_grad(loss, 2)(params, batch)
