@@ -171,7 +171,7 @@ def _standardize(
             )
 
         t = widen(product_with(jnp.ones_like(old_g)))
-        g = _unit_variance(t.mean(data_axes).ravel(), t.var(data_axes).ravel(), g_index, old_g)
+        g = _unit_variance(_flat(t.mean(data_axes)), _flat(t.var(data_axes)), g_index, old_g)
         changes[weight] = WeightNormed(v, g)
         # Not g*t: in half precision the model's weights round differently, which moves the mean.
         result = product_with(g)
@@ -197,14 +197,27 @@ def _unit_variance(
     # The mean of equal numbers is rounded, which leaves them a variance of that size.
     constant = jnp.sqrt(variance) <= 64 * jnp.finfo(variance.dtype).eps * jnp.abs(mean)
     total = jax.ops.segment_sum(jnp.where(constant, 0, variance), g_index, old_g.size)
-    pooled = (total / np.bincount(g_index).astype(total.dtype)).reshape(old_g.shape)
-    g = jnp.where(pooled == 0, old_g, jax.lax.rsqrt(pooled))
+    pooled = total / np.bincount(g_index).astype(total.dtype)
+    g = jnp.where(pooled == 0, _flat(old_g), jax.lax.rsqrt(pooled))
     usable = ~constant.all() & jnp.isfinite(variance).all()
-    return jnp.where(usable, g, jnp.nan).astype(old_g.dtype)
+    return _like(old_g, jnp.where(usable, g, jnp.nan))
 
 
 def _with_entries(bias: Any, index: np.ndarray, values: jax.Array) -> Any:
     if is_pair(bias):
         v, g = split_array(_with_entries(bias.v, index, values), norm_axes(bias.g))
         return WeightNormed(v, g.astype(bias.g.dtype))
-    return bias.ravel().at[index].set(values.ravel().astype(bias.dtype)).reshape(bias.shape)
+    return _like(bias, _flat(bias).at[index].set(_flat(values).astype(bias.dtype)))
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    """`x` as a vector on every device, since explicitly sharded arrays cannot be indexed freely."""
+    sharding = jax.typeof(x).sharding
+    if any(sharding.spec):
+        x = jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
+    return x.ravel()
+
+
+def _like(old: jax.Array, flat: jax.Array) -> jax.Array:
+    """`flat` with the shape, dtype and sharding of `old`."""
+    return jnp.zeros_like(old) + flat.reshape(old.shape).astype(old.dtype)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType, PartitionSpec
 
 import optix_ops as ox
 from tests.weight_norm import reference
@@ -152,6 +153,15 @@ def test_an_ensemble_under_vmap():
     split = ox.split_weight_norm(members, {"w": True, "b": False}, (0, -1))
     split = ox.init_weight_norm(apply, split, X)
     assert_standard(jax.jit(apply)(ox.merge_weight_norm(split), X), 1)
+
+
+def test_an_explicitly_sharded_batch_and_layer():
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        specs = {"w": PartitionSpec(None, "model"), "b": PartitionSpec("model")}
+        before = ox.split_weight_norm(jax.device_put(PARAMS["one"], specs))
+        split = ox.init_weight_norm(dense, before, jax.device_put(X, PartitionSpec("data")))
+    assert jax.tree.map(jax.typeof, split) == jax.tree.map(jax.typeof, before)
+    assert_standard(X @ reference.weight(*split["w"]) + np.asarray(split["b"]), 0)
 
 
 def test_where_and_the_arguments_of_the_forward_pass():
