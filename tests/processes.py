@@ -35,15 +35,13 @@ def run_processes(script, count, *args, timeout=300):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     # Gloo listens where the host name points. If that is not loopback, use a private host name.
-    rename = not _host_name_is_loopback()
+    rename = not host_name_is_loopback()
     prefix = ["unshare", "--map-root-user", "--uts"] if rename else []
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 
     def start(rank):
         arguments = map(str, (timeout, rename, address, count, rank, script, *args))
         command = [*prefix, sys.executable, "-c", _BOOTSTRAP, *arguments]
-        pipe = subprocess.PIPE
+        environment, pipe = worker_environment(), subprocess.PIPE
         return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True)
 
     def finish(process):
@@ -63,7 +61,14 @@ def run_processes(script, count, *args, timeout=300):
     return [out for out, _ in outputs]
 
 
-def _host_name_is_loopback():
+def worker_environment():
+    """One CPU device to a process, this checkout on the path, and no proxy between workers."""
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment |= {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    return environment
+
+
+def host_name_is_loopback():
     try:
         found = socket.getaddrinfo(socket.gethostname(), None)
     except socket.gaierror:

@@ -120,13 +120,11 @@ def _on_each_worker(
 
 def _take(tree: Any, wanted: Callable[[Any], bool]) -> tuple[Any, Callable[[Any], Any]]:
     """`tree` with `None` for unwanted leaves, and a function that puts those leaves back."""
-    leaves, structure = jax.tree.flatten(tree)
 
     def fill(taken: Any) -> Any:
-        new = iter(jax.tree.leaves(taken))
-        return structure.unflatten([next(new) if wanted(x) else x for x in leaves])
+        return jax.tree.map(lambda old, new: new if wanted(old) else old, tree, taken)
 
-    return structure.unflatten([x if wanted(x) else None for x in leaves]), fill
+    return jax.tree.map(lambda x: x if wanted(x) else None, tree), fill
 
 
 def _is_array(x: Any) -> bool:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from optix_ops._checks import check_learning_rate, check_number, is_traced
 from optix_ops._compression._exchange import exchange, plan_step
-from optix_ops._compression._schedule import Schedule, as_python
+from optix_ops._compression._schedule import Schedule, as_python, is_half_precision
 from optix_ops._compression._state import DGCState, check_fit, check_real, initial_state
 from optix_ops._compression._workers import Workers, shard_like
 from optix_ops._dtypes import widen
@@ -32,7 +32,7 @@ def dgc_momentum(
     weight_decay: float = 0.0,
     weight_decay_mask: Any | Callable[[optax.Params], Any] | None = None,
     clip_norm: float | None = None,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Momentum SGD in which each worker sends only the largest entries of its update.
 
     At step `t`, each of `N` workers does this with each leaf of `n` entries:
@@ -110,7 +110,7 @@ def scale_by_dgc(
     weight_decay: float = 0.0,
     weight_decay_mask: Any | Callable[[optax.Params], Any] | None = None,
     clip_norm: float | None = None,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """`dgc_momentum` without the learning rate: its result is the mean of what the workers sent.
 
     Transformations before it in a chain see the worker axis. Those after it see ordinary updates,
@@ -142,7 +142,7 @@ def scale_by_dgc(
 def _dgc(
     function: str,
     learning_rate: optax.ScalarOrSchedule | None,
-    momentum: float,
+    momentum: Any,
     workers: Any,
     axis_name: str | None,
     nesterov: bool,
@@ -150,7 +150,9 @@ def _dgc(
     weight_decay: float,
     weight_decay_mask: Any,
     clip_norm: float | None,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
+    if is_half_precision(momentum):
+        momentum = _below_one(momentum)
     check_number(function, "momentum", momentum, at_least=0, below=1)
     check_number(function, "weight_decay", weight_decay, at_least=0)
     if clip_norm is not None:
@@ -173,7 +175,7 @@ def _dgc(
         team = given or Workers.parse(function, len(u[0]) if u else 1, axis_name)
         check_real(function, "gradient", grads)
         check_fit(function, grads, state, params, team)
-        g, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, grads))
+        g = [jnp.asarray(leaf) for leaf in jax.tree.leaves(grads)]
         shapes = [x.shape[len(team.shape) :] for x in u]
         plan = plan_step(function, schedule, shapes, [x.dtype for x in u], team.count, state.count)
         decayed = _decayed(function, params, weight_decay, weight_decay_mask) or [None] * len(g)
@@ -186,11 +188,16 @@ def _dgc(
             rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
             means = optax.tree.scale(-rate, means)
         skipped = jnp.where(finite, state.skipped, optax.safe_increment(state.skipped))
-        return structure.unflatten(optax.tree.cast_like(means, g)), DGCState(
-            optax.safe_increment(state.count), skipped, *map(structure.unflatten, (u, v))
-        )
+        as_tree = functools.partial(jax.tree.unflatten, jax.tree.structure(grads))
+        new_state = DGCState(optax.safe_increment(state.count), skipped, as_tree(u), as_tree(v))
+        return as_tree(optax.tree.cast_like(means, g)), new_state
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+
+
+def _below_one(momentum: jax.Array) -> jax.Array:
+    """0.999 is 1 in bfloat16, and would never decay. Under jit that cannot raise, so round down."""
+    return widen(jnp.where(momentum == 1, 1 - jnp.finfo(momentum.dtype).epsneg, momentum))
 
 
 def _decayed(function: str, params: Any, weight_decay: float, mask: Any) -> list[Any]:
@@ -227,7 +234,7 @@ def _worker_step(workers: Workers, nesterov: bool, own: Any, shared: Any) -> tup
 
     G = [widen(g) for g in grads]
     if clip_norm is not None and G:
-        G = _clip(G, clip_norm * math.sqrt(workers.count))
+        G = _clip(G, widen(clip_norm) * math.sqrt(workers.count))
     G = [g if p is None else g + weight_decay * widen(p) for g, p in zip(G, decayed, strict=True)]
 
     def accumulate(g: jax.Array, u: jax.Array, v: jax.Array) -> jax.Array:

@@ -34,6 +34,12 @@ class Schedule:
         begin, steps, min_size = map(as_python, (rampup_begin_step, rampup_steps, min_size))
         if not levels:
             raise ValueError(f"{function}: sparsity needs at least one value, got {sparsity!r}.")
+        if is_half_precision(sparsity):
+            raise TypeError(
+                f"{function}: sparsity is in {sparsity.dtype}, which is too coarse to say how many "
+                "entries to send. Under optax.inject_hyperparams, list 'sparsity' in static_args, "
+                "or pass hyperparam_dtype=jnp.float32."
+            )
         for level in levels:
             check_number(function, "sparsity", level, at_least=0, below=1)
         for name, value, least in (
@@ -78,3 +84,8 @@ def as_python(value: Any) -> Any:
     """A concrete 0-d array as a Python number. Anything else as it is."""
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value)
     return value.item() if is_array and value.ndim == 0 else value
+
+
+def is_half_precision(value: Any) -> bool:
+    """Whether `value` is as `optax.inject_hyperparams` makes it for parameters of 16 bits."""
+    return hasattr(value, "dtype") and value.dtype in (jnp.bfloat16, jnp.float16)

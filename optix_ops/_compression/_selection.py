@@ -8,6 +8,7 @@ momentum updates. Here one radix selection serves all leaves at once.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,13 @@ from optix_ops._compression._layout import ROW, Layout
 
 _WORD = 32  # A set of entries is the bits of uint32 words. A block is the entries of one word.
 _PLACES = np.arange(_WORD, dtype=np.uint32)
+
+
+class _Search(NamedTuple):
+    bit: jax.Array
+    room: jax.Array  # How many more entries each leaf needs.
+    chosen: jax.Array
+    candidates: jax.Array
 
 
 def largest_mask(buffer: jax.Array, layout: Layout, k: ArrayLike) -> jax.Array:
@@ -74,7 +82,7 @@ def _largest(rows: jax.Array, leaf_of_row: jax.Array, k: ArrayLike) -> jax.Array
         by_word = (firsts >> bit & 1).astype(jnp.uint32) - 1
         return jnp.where(bit < len(by_place), jnp.asarray(by_place)[bit], by_word)
 
-    def narrow(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def narrow(search: _Search) -> _Search:
         bit, room, chosen, candidates = search
         high = candidates & lax.cond(bit >= position_bits, have_value_bit, lack_position_bit, bit)
         in_row = _count(high).sum(axis=1, dtype=jnp.int32)
@@ -82,14 +90,14 @@ def _largest(rows: jax.Array, leaf_of_row: jax.Array, k: ArrayLike) -> jax.Array
         fits = in_leaf <= room
         taken = jnp.where(fits[leaf_of_row, None], high, 0)
         candidates = jnp.where(fits[leaf_of_row, None], candidates ^ high, high)
-        return bit - 1, room - fits * in_leaf, chosen | taken, candidates
+        return _Search(bit - 1, room - fits * in_leaf, chosen | taken, candidates)
 
     top_bit = jnp.int32(jnp.iinfo(rows.dtype).bits - 2 + position_bits)
     nobody = jnp.zeros(shape, jnp.uint32)
     _, room, chosen, candidates = lax.while_loop(
-        lambda search: (search[0] >= 0) & search[1].any(),
+        lambda search: (search.bit >= 0) & search.room.any(),
         narrow,
-        (top_bit, jnp.asarray(k, jnp.int32), nobody, ~nobody),
+        _Search(top_bit, jnp.asarray(k, jnp.int32), nobody, ~nobody),
     )
     # Keys differ, so a leaf that still has room has one place and one candidate left.
     return jnp.where(room[leaf_of_row, None] > 0, chosen | candidates, chosen).ravel()

@@ -81,7 +81,7 @@ def check_fit(
     function: str, grads: optax.Updates, state: DGCState, params: Any, workers: Workers
 ) -> None:
     """Raises unless gradients, state and parameters belong together and to these workers."""
-    structure = jax.tree.structure(state.velocity)
+    structure: Any = jax.tree.structure(state.velocity)
     for noun, tree in (("gradients", grads), ("parameters", grads if params is None else params)):
         if jax.tree.structure(tree) != structure:
             raise ValueError(

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import optix_ops as ox
 from tests.compression.reference import assert_close, mesh_of, normal, reference_step
 from tests.paddle import recorded
+from tests.weight_norm import reference as weight_norm
 
 SHAPES = {"kernel": (60, 52), "conv": (3, 3, 40), "bias": (52,), "scale": ()}
 EVERYTHING = {
@@ -280,6 +281,40 @@ def test_chain_partition_none_leaves_and_vmap():
         assert_close(actual, expected[0])
 
 
+def test_weight_normalized_parameters():
+    def loss(split, x):
+        params = ox.merge_weight_norm(split)
+        return jnp.sum((x @ params["kernel"] + params["bias"][None]) ** 2) / (2 * len(x))
+
+    def flat(split):
+        return {**split["kernel"]._asdict(), "bias": split["bias"]}
+
+    def reference_grads(p, x):
+        y = x @ weight_norm.weight(p["v"], p["g"]) + p["bias"]
+        v, g = weight_norm.gradients(p["v"], p["g"], x.T @ y / len(x))
+        return {"v": v, "g": g, "bias": y.mean(axis=0)}
+
+    # The direction is compressed and decays. The length is too small for the one, and masked.
+    options = {"learning_rate": 0.05, "sparsity": (0.9,), "min_size": 20, "weight_decay": 0.1}
+    mesh, mask = TEAMS["auto"]["workers"], {"kernel": ox.WeightNormed(True, False), "bias": False}
+    tx = ox.dgc_momentum(**options, workers=mesh, weight_decay_mask=mask)
+    step = jax.jit(lambda p, state, x: stepper(tx)(p, state, ox.local_grad(loss, mesh)(p, x)))
+    split = ox.split_weight_norm(normal(0, {"kernel": (12, 10), "bias": (10,)}))
+    split = jax.device_put(split, NamedSharding(mesh, P()))
+    state = tx.init(split)
+    expected = jax.device_get([flat(split), flat(state.velocity), flat(state.residual)])
+    for t in range(6):
+        x = normal(t + 1, {"x": (8, 12)})["x"] / 4
+        split, state = step(split, state, x)
+        grads = [reference_grads(expected[0], part) for part in np.split(x, 4)]
+        expected = reference_step(
+            t, expected[0], jax.tree.map(lambda *g: np.stack(g), *grads), *expected[1:],
+            **options, weight_decay_mask=flat(mask),
+        )  # fmt: skip
+        assert_close((flat(split), flat(state.velocity), flat(state.residual)), expected)
+    assert np.count_nonzero(expected[2]["v"]) == 4 * 108
+
+
 def test_derivative_reaches_the_entries_that_were_sent():
     tx, grads = ox.scale_by_dgc(workers=2, sparsity=0.9, min_size=0), normal(0, {"w": (2, 50)})["w"]
     slope = jax.jit(jax.grad(lambda g: tx.update(g, tx.init(g[0]))[0].sum()))(grads)
@@ -371,3 +406,14 @@ def test_a_mesh_needs_static_message_sizes():
         stepper(tx)(params, tx.init(params), np.ones((4, 3)))
     tx = inject(static_args=("workers", "sparsity", "min_size"))(0.1, workers=mesh)
     assert_close(stepper(tx)(params, tx.init(params), np.ones((4, 3)))[0], np.full(3, 0.9))
+
+
+def test_numbers_that_inject_hyperparams_rounds_to_half_precision():
+    inject, ones = optax.inject_hyperparams, np.ones(3, jnp.bfloat16)
+    tx = inject(ox.scale_by_dgc)(0.999)
+    for init in (tx.init, jax.jit(tx.init)):
+        with pytest.raises(TypeError, match="sparsity is in bfloat16, which is too coarse"):
+            init(ones)
+    tx = inject(ox.scale_by_dgc, static_args="sparsity")(0.999)
+    state, _ = sent_by_step(tx, np.stack([ones, 0 * ones]), ones)
+    np.testing.assert_array_equal(state.inner_state.velocity, 1 - 2**-8)  # And not 1.
