@@ -1,0 +1,124 @@
+"""Times the gradient of an LSTM on ragged batches against `flax.linen.RNN` on padded ones.
+
+    python benchmarks/ragged_lstm.py [--only speed|compiles|scaling]
+"""
+
+import argparse
+import functools
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import hardware, time_in_turn
+
+import optix_ops as ox
+
+FEATURES, WIDTH, SEQUENCES, LONGEST = 128, 256, 64, 200
+
+
+def log_normal_lengths(rng: np.random.Generator, count: int = SEQUENCES) -> np.ndarray:
+    """Lengths that fill about a sixth of a batch padded to `LONGEST`."""
+    return rng.lognormal(3.2, 0.8, count).round().clip(1, LONGEST).astype(np.int32)
+
+
+def sequences(lengths: np.ndarray, features: int = FEATURES) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal((length, features), np.float32) for length in lengths]
+
+
+def ragged_gradient(cell: nn.RNNCellBase) -> tuple[Any, Callable[..., Any]]:
+    """The cell's weights, and the gradient of its last outputs as a function of them and a batch."""
+    init = (jnp.zeros(cell.features),) * 2
+
+    def loss(weights: Any, xs: ox.ragged.Ragged) -> jax.Array:
+        (_, h), _ = ox.ragged.scan(functools.partial(cell.apply, weights), init, xs)
+        return jnp.sum(h**2)
+
+    return jax.jit(cell.init)(jax.random.key(0), init, jnp.zeros(FEATURES)), jax.jit(jax.grad(loss))
+
+
+def padded_gradient(cell: nn.RNNCellBase) -> Callable[..., Any]:
+    rnn = nn.RNN(cell, return_carry=True)
+
+    def loss(weights: Any, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        (_, h), _ = rnn.apply({"params": {"cell": weights["params"]}}, x, seq_lengths=lengths)
+        return jnp.sum(h**2)
+
+    return jax.jit(jax.grad(loss))
+
+
+def each(call: Callable[..., Any], weights: Any, batches: list[tuple[Any, ...]]) -> None:
+    for batch in batches:
+        jax.block_until_ready(call(weights, *batch))
+
+
+def speed() -> None:
+    """Several batches a case, since the rounding of `pack` suits some better than others."""
+    rng = np.random.default_rng(0)
+    cases = {
+        "log-normal": [log_normal_lengths(rng) for _ in range(4)],
+        "all equal": [np.full(SEQUENCES, LONGEST)],
+    }
+    for cell in (nn.LSTMCell(WIDTH), nn.OptimizedLSTMCell(WIDTH)):
+        (weights, ours), theirs = ragged_gradient(cell), padded_gradient(cell)
+        for name, batches in cases.items():
+            packed = [ox.ragged.pack(sequences(lengths)) for lengths in batches]
+            padded = [ox.ragged.to_padded(xs, max_lengths=(LONGEST,)) for xs in packed]
+            padded = [(x, lengths) for x, (lengths,) in padded]
+            jax.tree.map(
+                functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3),
+                ours(weights, packed[0]),
+                theirs(weights, *padded[0]),
+            )
+            rivals = {
+                "ragged": functools.partial(each, ours, weights, [(xs,) for xs in packed]),
+                "padded": functools.partial(each, theirs, weights, padded),
+            }
+            ms = {k: 1e3 * t / len(batches) for k, t in time_in_turn(rivals, rounds=5).items()}
+            print(
+                f"{type(cell).__name__}, {name}, {np.mean(batches) / LONGEST:.0%} full: "
+                f"ragged {ms['ragged']:.0f} ms, padded {ms['padded']:.0f} ms, "
+                f"{ms['padded'] / ms['ragged']:.2f}x as fast"
+            )
+
+
+def compiles() -> None:
+    """Counts the traces of a jitted function, which is how often any such function compiles."""
+    rng, shapes = np.random.default_rng(0), []
+    step = jax.jit(lambda xs: shapes.append(xs.values.shape))
+    for _ in range(200):
+        step(ox.ragged.pack(sequences(log_normal_lengths(rng), 1)))
+    print(f"200 log-normal batches compile {len(shapes)} times")
+
+
+def scaling() -> None:
+    weights, gradient = ragged_gradient(nn.OptimizedLSTMCell(32))
+    rivals, memory = {}, {}
+    for size, copies in {"small": 8, "large": 80}.items():
+        batch = sequences(np.tile(log_normal_lengths(np.random.default_rng(0)), copies))
+        tracemalloc.start()
+        xs = ox.ragged.pack(batch)
+        memory[f"pack {size}"] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        compiled = gradient.lower(weights, xs).compile()
+        memory[f"gradient {size}"] = compiled.memory_analysis().temp_size_in_bytes
+        rivals[f"pack {size}"] = functools.partial(ox.ragged.pack, batch)
+        rivals[f"gradient {size}"] = functools.partial(compiled, weights, xs)
+    seconds = time_in_turn(rivals, rounds=5)
+    for job in ("pack", "gradient"):
+        time, space = (cost[f"{job} large"] / cost[f"{job} small"] for cost in (seconds, memory))
+        print(f"{job}, ten times the rows: {time:.1f}x the time, {space:.1f}x the memory")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, compiles, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", choices=parts, help="run one part")
+    only = parser.parse_args().only
+    print(hardware())
+    for name in [only] if only else parts:
+        parts[name]()

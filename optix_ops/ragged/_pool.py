@@ -1,0 +1,83 @@
+"""From rows to one row a segment, and back."""
+
+import functools
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+
+from optix_ops._dtypes import widen
+from optix_ops.ragged._ragged import Ragged
+from optix_ops.ragged._segments import Segments, owners, select, take
+
+How = Literal["first", "last", "sum", "mean", "sqrt", "max"]
+
+
+def pool(xs: Ragged, how: How, *, level: int = -1) -> Any:
+    """Reduces each segment of one level to a single row.
+
+    An empty segment pools to zero. Sums are taken in at least float32.
+
+    Args:
+        xs: The rows.
+        how: `"first"`, `"last"`, `"sum"`, `"mean"`, `"max"`, or `"sqrt"` for the sum over the square
+            root of the number of rows.
+        level: The level whose segments are pooled, each over all of its rows; 0 is the outermost.
+
+    Returns:
+        One row for each segment: as a `Ragged` of the levels above, or as plain arrays if there are
+        none.
+
+    Example:
+        >>> import optix_ops as ox
+        >>> xs = ox.ragged.pack([[[1.0, 3.0], [8.0]], [[4.0]]])
+        >>> ox.ragged.pool(xs, "mean", level=0).tolist()
+        [4.0, 4.0]
+        >>> ox.ragged.pool(ox.ragged.pool(xs, "mean"), "mean").tolist()
+        [5.0, 4.0]
+    """
+    if how not in get_args(How):
+        raise ValueError(f"pool: how must be one of {get_args(How)}, got {how!r}.")
+    segments = Segments.of("pool", "xs", xs, level)
+    return segments.per_segment(jax.tree.map(lambda x: _pool(x, segments.edges, how), xs.values))
+
+
+@functools.partial(jax.jit, static_argnames="how")
+def _pool(x: jax.Array, edges: jax.Array, how: How) -> jax.Array:
+    sizes, segment = jnp.diff(edges), owners(edges, len(x))
+    if how in ("first", "last"):
+        return take(x, edges[:-1] if how == "first" else edges[1:] - 1, sizes > 0)
+    # Padding belongs to a segment past the end, so it is dropped.
+    if how == "max":
+        largest = jax.ops.segment_max(x, segment, len(sizes), indices_are_sorted=True)
+        return select(sizes > 0, largest, jnp.zeros_like(largest))
+    dtype = jax.eval_shape(jnp.sum if how == "sum" else jnp.mean, x).dtype
+    terms = widen(x) if jnp.issubdtype(dtype, jnp.inexact) else x.astype(dtype)
+    total = jax.ops.segment_sum(terms, segment, len(sizes), indices_are_sorted=True)
+    if how != "sum":
+        count = jnp.maximum(sizes, 1).astype(total.dtype).reshape(len(sizes), *[1] * (x.ndim - 1))
+        total /= count if how == "mean" else jnp.sqrt(count)
+    return total.astype(dtype)
+
+
+def expand(rows: Any, like: Ragged, *, level: int = -1) -> Ragged:
+    """Repeats each segment's row over all the rows of that segment.
+
+    Args:
+        rows: One row for each segment of `level`: what `pool` returns, or plain arrays.
+        like: Gives the lengths. Its values are not read.
+        level: The level whose segments `rows` describes; 0 is the outermost.
+
+    Returns:
+        A `Ragged` laid out as `like` is, with zeros as padding.
+
+    Example:
+        >>> import optix_ops as ox
+        >>> xs = ox.ragged.pack([[1, 2, 3], [4]])
+        >>> totals = ox.ragged.expand(ox.ragged.pool(xs, "sum"), xs)
+        >>> [row.tolist() for row in ox.ragged.unpack(totals)]
+        [[6, 6, 6], [4]]
+    """
+    segments, rows = Segments.of("expand", "like", like, level).match("rows", rows)
+    segment = owners(segments.edges, segments.rows)
+    return segments.per_row(take(rows, segment, segment < len(segments)))

@@ -1,0 +1,125 @@
+"""A recurrence that restarts at each segment of one level."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optix_ops.ragged._cells import Cell, first_call, take_or_make_up, typed_like, vary_with
+from optix_ops.ragged._hoist import hoisted_scan, merge_leading_axes
+from optix_ops.ragged._lanes import Places, grid_shape, lay_out
+from optix_ops.ragged._ragged import Ragged
+from optix_ops.ragged._segments import Segments, select, take
+
+
+def scan(
+    cell: Cell,
+    init: Any,
+    xs: Ragged,
+    *,
+    level: int = -1,
+    reverse: bool = False,
+    init_per_segment: bool = False,
+) -> tuple[Any, Ragged]:
+    """Runs a recurrent cell over every segment of one level, and not over padding.
+
+    For each segment, `carry = init`, and then `carry, y = cell(carry, row)` for each of its rows.
+
+    Guarantees:
+        With `level=-1` the state restarts at every innermost piece, which equals a flat batch of
+        the pieces. With `level=0` it carries through each document, which equals one scan over the
+        concatenation of its pieces. Padding, even NaN, touches neither values nor gradients.
+
+    Args:
+        cell: A pure function `(carry, row) -> (carry, y)` of one row, with no batch axis, as
+            `lax.scan` takes. All three may be pytrees.
+        init: The state that each segment starts from.
+        xs: The rows.
+        level: The level at whose segments the state restarts; 0 is the outermost.
+        reverse: Whether to walk each segment from its own last row to its first.
+        init_per_segment: Whether `init` has one row for each segment, as `finals` has.
+
+    Returns:
+        `(finals, ys)`. `finals` has each segment's last state, or `init` for an empty one: as a
+        `Ragged` of the levels above, or as plain arrays if there are none. `ys` is laid out as
+        `xs` is, in either direction, with zeros as padding.
+
+    Example:
+        >>> import numpy as np
+        >>> import optix_ops as ox
+        >>> xs = ox.ragged.pack([[np.array([1, 2]), np.array([3])], [np.array([4, 5])]])
+        >>> add = lambda total, x: (total + x, total + x)
+        >>> finals, ys = ox.ragged.scan(add, 0, xs)
+        >>> ox.ragged.unpack(finals)
+        [array([3, 3], dtype=int32), array([9], dtype=int32)]
+        >>> ox.ragged.scan(add, 0, xs, level=0)[0]
+        Array([6, 9], dtype=int32)
+    """
+    segments, init = initial_states(Segments.of("scan", "xs", xs, level), init, init_per_segment)
+    finals, ys = scan_rows(
+        cell, init, xs.values, segments.edges, segments.longest, reverse, init_per_segment
+    )
+    return segments.per_segment(finals), segments.per_row(ys)
+
+
+def initial_states(segments: Segments, init: Any, per_segment: bool) -> tuple[Segments, Any]:
+    """Checks `init` against the segments."""
+    if per_segment:
+        return segments.match("init", init)
+    if isinstance(init, Ragged):
+        raise TypeError(
+            f"{segments.function}: init is a Ragged. Pass init_per_segment=True to start each "
+            "segment from its own row."
+        )
+    return segments, init
+
+
+def scan_rows(
+    cell: Cell,
+    init: Any,
+    values: Any,
+    edges: Any,
+    longest: int,
+    reverse: bool,
+    init_per_segment: bool,
+) -> tuple[Any, Any]:
+    """Each segment's last state and each row's output, for segments of up to `longest` rows."""
+    count, capacity = len(edges) - 1, len(jax.tree.leaves(values)[0])
+    steps, lanes = grid_shape(capacity, count, longest)
+    places, where = lay_out(edges, steps, lanes, capacity, reverse)
+    rows = take_or_make_up(values, places.row, edges[-1] > 0)
+    own = take_or_make_up(init, places.segment, edges[-1] > 0) if init_per_segment else None
+
+    first_init, first_row = jax.tree.map(lambda leaf: leaf[0, 0], (own, rows))
+    state = first_call("scan", "cell", cell, first_init if init_per_segment else init, first_row)
+    state = vary_with(state, (init, first_row))
+    init = typed_like(init, state)
+
+    def zeros(size: int) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(size, *leaf.shape)), state)
+
+    def repeated(init: Any, size: int) -> Any:
+        return jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (size,)), init)
+
+    def step(cells: Cell, carry: Any, inputs: tuple[Places, Any, Any]) -> tuple[Any, Any]:
+        (states, parked, finals, shared), (place, row, own) = carry, inputs
+        handed = jax.tree.map(lambda leaf: jnp.roll(leaf, -1, axis=0), parked)
+        states = select(place.resumes, handed, states)
+        states = select(place.starts, own if init_per_segment else shared, states)
+        states, y = cells(states, row)
+        target = jnp.where(place.ends, place.segment, count)
+        finals = jax.tree.map(lambda old, new: _record(old, target, new), finals, states)
+        return (states, select(place.parks, states, parked), finals, shared), y
+
+    shared = None if init_per_segment else repeated(init, lanes)
+    carry = zeros(lanes), zeros(lanes), zeros(count), shared
+    (_, _, finals, _), ys = hoisted_scan(step, cell, (state, first_row), carry, (places, rows, own))
+    finals = select(edges[1:] > edges[:-1], finals, init if init_per_segment else repeated(init, count))
+    return finals, take(merge_leading_axes(ys), where, jnp.arange(capacity) < edges[-1])
+
+
+def _record(finals: jax.Array, target: jax.Array, states: jax.Array) -> jax.Array:
+    # Each row is written once, so adding is setting, and its derivative need not rewrite `finals`.
+    rows = finals.at[target]
+    write = rows.add if jnp.issubdtype(finals.dtype, jnp.inexact) else rows.set
+    return write(states, mode="drop")
