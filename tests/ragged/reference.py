@@ -15,10 +15,7 @@ DOCUMENTS, PIECES, ROWS = 3, 8, 18
 
 
 # Compiling is most of what these tests cost, and their arrays are too small to repay optimizing.
-jit = functools.partial(
-    jax.jit,
-    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-)
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normal(seed, *shape):

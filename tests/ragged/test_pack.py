@@ -1,0 +1,91 @@
+import chex
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optix_ops as ox
+from tests.ragged import reference as ref
+
+
+@given(st.data(), st.integers(1, 4))
+def test_unpack_undoes_pack_at_any_depth(data, depth):
+    sizes = st.integers(0, 12)
+    for _ in range(depth):
+        sizes = st.lists(sizes, max_size=4)
+    rng = np.random.default_rng(0)
+    lists = jax.tree.map(
+        lambda n: {"x": rng.random((n, 2), np.float32), "id": (rng.integers(9, size=n, dtype="i4"),)},
+        data.draw(sizes.filter(jax.tree.leaves)),
+    )
+    xs = ox.ragged.pack(lists)
+    assert len(xs.lengths) == depth
+    ref.assert_same_lists(ox.ragged.unpack(xs), lists)
+
+
+def test_an_empty_float_array_does_not_change_the_type_of_the_rows():
+    xs = ox.ragged.pack([np.array([]), np.array([[1, 2]], np.int8)])
+    assert (xs.values.dtype, xs.values.shape[1:]) == (np.int8, (2,))
+
+
+def test_traced_arrays_can_be_packed_and_unpacked():
+    def total(a, b):
+        first, second = ox.ragged.unpack(ox.ragged.pack([a, b]))
+        return first.sum() + 2 * second.sum()
+
+    grads = ref.jit(jax.grad(total, (0, 1)))(np.ones(3), np.ones(1))
+    chex.assert_trees_all_equal(grads, (np.ones(3), np.full(1, 2.0)))
+
+
+def count_compiles(batches):
+    traces = []
+    step = jax.jit(lambda xs: traces.append(xs))
+    for batch in batches:
+        step(ox.ragged.pack(batch))
+    return len(traces)
+
+
+@pytest.mark.parametrize(("mean", "sigma"), [(3.2, 0.8), (3.0, 1.0), (3.4, 0.5)])
+def test_a_stream_of_batches_compiles_few_times_and_wastes_little(mean, sigma):
+    lengths = np.random.default_rng(0).lognormal(mean, sigma, (200, 64)).clip(1, 200).astype(int)
+    batches = [[np.zeros(n, np.int32) for n in row] for row in lengths]
+    assert count_compiles(batches) <= 8
+    assert sum(len(ox.ragged.pack(batch).values) for batch in batches) < 1.12 * lengths.sum()
+
+
+def test_a_stream_of_nested_batches_compiles_few_times():
+    rng = np.random.default_rng(0)
+
+    def document():
+        return [np.zeros(n, np.int32) for n in rng.lognormal(2.7, 0.5, rng.poisson(6)).astype(int)]
+
+    assert count_compiles([document() for _ in range(32)] for _ in range(100)) <= 12
+
+
+@pytest.mark.parametrize("length", [1, 7, 105, 200])
+def test_equal_lengths_take_about_the_room_of_a_padded_batch(length):
+    assert len(ox.ragged.pack([np.zeros(length)] * 64).values) <= 1.07 * 64 * length
+
+
+@pytest.mark.parametrize(
+    ("lists", "error", "message"),
+    [
+        (np.ones((2, 3)), TypeError, "use from_padded"),
+        ([[], []], ValueError, "only empty lists"),
+        ([1, 2], TypeError, r"nested_lists\[0\] leaf '<root>' is 1"),
+        ([[np.ones(2)], np.ones(2)], ValueError, "equally deep"),
+        ([[np.ones(2)], [], [np.ones(1), [np.ones(2)]]], ValueError, r"nested_lists\[2\]\[1\] has"),
+        ([{"a": np.ones(2)}, {"b": np.ones(2)}], ValueError, "the same fields"),
+        ([(np.ones(2), np.ones(3))], ValueError, "2 in '0', 3 in '1'"),
+        ([np.ones((2, 3)), np.ones((2, 4))], ValueError, r"shapes \[\(3,\), \(4,\)\]"),
+    ],
+)
+def test_malformed_lists_raise(lists, error, message):
+    with pytest.raises(error, match=f"^pack: .*{message}"):
+        ox.ragged.pack(lists)
+
+
+def test_unpack_needs_concrete_lengths():
+    with pytest.raises(TypeError, match=r"unpack: .* are traced"):
+        jax.jit(ox.ragged.unpack)(ox.ragged.pack([[1]]))
