@@ -1,6 +1,6 @@
 """Times the gradient of an LSTM on ragged batches against `flax.linen.RNN` on padded ones.
 
-    python benchmarks/ragged_lstm.py [--only speed|compiles|scaling]
+python benchmarks/ragged_lstm.py [--only speed|compiles|scaling]
 """
 
 import argparse
@@ -31,7 +31,7 @@ def sequences(lengths: np.ndarray, features: int = FEATURES) -> list[np.ndarray]
 
 
 def ragged_gradient(cell: nn.RNNCellBase) -> tuple[Any, Callable[..., Any]]:
-    """The cell's weights, and the gradient of its last outputs as a function of them and a batch."""
+    """The cell's weights, and its last outputs' gradient as a function of them and a batch."""
     init = (jnp.zeros(cell.features),) * 2
 
     def loss(weights: Any, xs: ox.ragged.Ragged) -> jax.Array:

@@ -1,7 +1,7 @@
 """Classifies documents with one GRU over the characters of each word and another over the words.
 
-    python examples/ragged_text.py                  # Which Python package is a docstring from?
-    python examples/ragged_text.py --folder DIR     # DIR/<class>/<one text file a document>
+python examples/ragged_text.py                  # Which Python package is a docstring from?
+python examples/ragged_text.py --folder DIR     # DIR/<class>/<one text file a document>
 """
 
 import argparse
@@ -102,7 +102,9 @@ def main() -> None:
     @jax.jit
     def step(params: Any, state: Any, xs: ox.ragged.Ragged, y: jax.Array) -> tuple[Any, Any, Any]:
         def loss(params: Any) -> jax.Array:
-            return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, xs), y).mean()
+            return optax.softmax_cross_entropy_with_integer_labels(
+                model.apply(params, xs), y
+            ).mean()
 
         value, grads = jax.value_and_grad(loss)(params)
         updates, state = tx.update(grads, state, params)

@@ -44,12 +44,15 @@ def first_call(function: str, name: str, cell: Cell, carry: Any, row: Any) -> An
             "Return (carry, None) if there is no output."
         )
     new = result[0]
-    if jax.tree.structure(new) != jax.tree.structure(carry):
+    structure: object = jax.tree.structure(new)
+    if structure != jax.tree.structure(carry):
         raise TypeError(
             f"{function}: {name} was given the carry {_describe(carry)} and returned "
             f"{_describe(new)}. It must return (carry, y), with a carry of the same structure."
         )
-    for (path, old), leaf in zip(jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True):
+    for (path, old), leaf in zip(
+        jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True
+    ):
         before, after = jax.typeof(old), jax.typeof(leaf)
         dtype = jnp.result_type(old, leaf) if before.weak_type else before.dtype
         if (before.shape, dtype) != (after.shape, after.dtype):

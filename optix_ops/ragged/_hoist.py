@@ -53,10 +53,13 @@ def hoisted_scan(
     steps, lanes = jax.tree.leaves(xs)[0].shape[:2]
     uses = {id(eqn): use for eqn in eqns if (use := Use.find(eqn, constants, lanes))}
 
+    # The derivative's rule outlives this trace, so it must not hold `jaxpr` and its tracers.
+    arguments, outputs = [*constants, *jaxpr.invars], jaxpr.outvars
+
     def nudged_cell(
         bound: Any, values: Any, nudges: Any, carry: Any, row: Any
     ) -> tuple[Any, dict[int, jax.Array]]:
-        factors = {}
+        factors: dict[int, jax.Array] = {}
 
         def apply(eqn: core.JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
             if (key := id(eqn)) not in uses:
@@ -67,8 +70,8 @@ def hoisted_scan(
             factors.update(zip(uses[key].keys, own, strict=True))
             return [bound[key](own) + nudges[key]]
 
-        inputs = zip([*constants, *jaxpr.invars], jax.tree.leaves((values, carry, row)), strict=True)
-        results = _program.read(_program.run(eqns, dict(inputs), apply), jaxpr.outvars)
+        inputs = zip(arguments, jax.tree.leaves((values, carry, row)), strict=True)
+        results = _program.read(_program.run(eqns, dict(inputs), apply), outputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), results), factors
 
     run = functools.partial(_loop(step, nudged_cell, uses), _program.read(fixed, constants))
@@ -121,7 +124,7 @@ def _loop(
         moving = {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if moves(leaf)}
 
         def moved(nudges: Any, new: Any) -> tuple[Any, Any]:
-            args = tree.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
+            args = jax.tree.unflatten(tree, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
             return nudged(weights, nudges, *args)
 
         grid = jax.tree.leaves(xs)[0].shape[:2]

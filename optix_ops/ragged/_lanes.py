@@ -1,10 +1,10 @@
 """Lays segments out in parallel lanes with no gaps between them.
 
 The stream of rows is cut into lanes of equal length, no shorter than the longest segment. A segment
-that a cut divides has places at the end of one lane and at the start of the next, and the two cannot
-overlap in time. So it begins in the later lane, parks its state, and resumes in the earlier one. This
-is the wrap-around rule (McNaughton, Management Science, 1959). It needs no sort and no search, so it
-runs in linear time on traced lengths.
+that a cut divides has places at the end of one lane and at the start of the next, and the two
+cannot overlap in time. So it begins in the later lane, parks its state, and resumes in the earlier
+one. This is the wrap-around rule (McNaughton, Management Science, 1959). It needs no sort and no
+search, so it runs in linear time on traced lengths.
 """
 
 import functools

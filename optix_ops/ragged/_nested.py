@@ -96,7 +96,7 @@ def scan_nested(
     carry = first_call("scan_nested", "inner", inner, start(state), row)
 
     def advance(both: Any, event: _Events, idle: Any = None) -> tuple[Any, Any, Any]:
-        """The new states, the outputs, and the cells' inputs. A cell that is not due gets `idle`."""
+        """New states, outputs, and the cells' inputs. A cell that is not due gets `idle`."""
         state, h = both
         h = select(event.opens, typed_like(start(state), carry), h)
         given = h, event.row

@@ -18,8 +18,8 @@ from optix_ops.ragged._sizes import static_sizes
 def pack(nested_lists: Sequence[Any]) -> Ragged:
     """Lays sequences end to end, in sizes rounded so that a stream of batches compiles few times.
 
-    Call it outside `jit`, in the input pipeline. The outermost level keeps its size. Rows are padded
-    with zeros, and inner levels with empty segments that belong to nothing.
+    Call it outside `jit`, in the input pipeline. The outermost level keeps its size. Rows are
+    padded with zeros, and inner levels with empty segments that belong to nothing.
 
     Args:
         nested_lists: Lists of lists, to any one depth. Each innermost item is a sequence: an array
@@ -54,21 +54,24 @@ def pack(nested_lists: Sequence[Any]) -> Ragged:
         lengths.append(_sequence_lengths(items, lengths))
 
     room, limits = static_sizes(lengths)
-    pieces = [np.pad(level, (0, n - len(level))) for level, n in zip(lengths[1:], room, strict=False)]
+    pieces = [
+        np.pad(level, (0, n - len(level))) for level, n in zip(lengths[1:], room, strict=False)
+    ]
     values = jax.tree.map_with_path(lambda path, *parts: _join(path, parts, room[-1]), *items)
     return unchecked(values, Lengths([lengths[0], *pieces], limits))
 
 
 def _sequence_lengths(items: list[Any], above: list[np.ndarray]) -> np.ndarray:
     """The rows of each innermost item, which must all be alike."""
-    first, lengths = jax.tree.structure(items[0]), []
+    first: object = jax.tree.structure(items[0])
+    lengths = []
     for i, item in enumerate(items):
         leaves, structure = jax.tree.flatten(item)
         sizes = {getattr(leaf, "shape", ())[:1] for leaf in leaves}
-        if isinstance(item, list) or structure != first:
+        if isinstance(item, list) or first != structure:
             raise ValueError(
-                f"pack: {_place(i, above)} has the structure {structure}, unlike others at its depth. "
-                "Nest all sequences equally deep, and give them the same fields."
+                f"pack: {_place(i, above)} has the structure {structure}, unlike others at its "
+                "depth. Nest all sequences equally deep, and give them the same fields."
             )
         if len(sizes) != 1 or () in sizes:
             count_rows("pack", _place(i, above), item)
@@ -123,7 +126,7 @@ def unpack(ragged: Ragged) -> list[Any]:
     leaves, structure = jax.tree.flatten(ragged.values)
     leaves = [np.asarray(leaf) if _fits_numpy(leaf) else leaf for leaf in leaves]
     items = [
-        structure.unflatten([leaf[start:end] for leaf in leaves])
+        jax.tree.unflatten(structure, [leaf[start:end] for leaf in leaves])
         for start, end in itertools.pairwise(edges.tolist())
     ]
     for level in reversed(ragged.lengths[:-1]):

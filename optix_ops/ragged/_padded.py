@@ -53,7 +53,11 @@ def from_padded(padded: Any, lengths: Any) -> Ragged:
         packed.append(counts.astype(np.int32))
         edges = xp.cumulative_sum(counts, include_initial=True)
         position = np.arange(len(counts) * width)
-        owner = np.searchsorted(edges[1:], position, "right") if xp is np else owners(edges, len(position))
+        owner = (
+            np.searchsorted(edges[1:], position, "right")
+            if xp is np
+            else owners(edges, len(position))
+        )
         real = position < edges[-1]
         source = xp.take(source * width - edges[:-1], owner, mode="clip") + position
     rows = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :]), padded)
@@ -70,9 +74,9 @@ def _padded_shape(padded: Any, levels: list[Any]) -> tuple[int, ...]:
     for path, leaf in jax.tree.leaves_with_path(padded):
         if leaf.ndim <= depth or leaf.shape[: depth + 1] != shape:
             raise ValueError(
-                f"from_padded: padded leaf '{leaf_name(path)}' has shape {leaf.shape}. With {depth} "
-                f"levels of lengths, all leaves must share {depth + 1} leading axes. Give lengths "
-                "as a tuple with one array for each level."
+                f"from_padded: padded leaf '{leaf_name(path)}' has shape {leaf.shape}. With "
+                f"{depth} levels of lengths, all leaves must share {depth + 1} leading axes. Give "
+                "lengths as a tuple with one array for each level."
             )
     for k, level in enumerate(levels):
         if level.shape != shape[: k + 1]:
@@ -89,8 +93,8 @@ def _check_width(k: int, counts: Any, source: Any, shape: tuple[int, ...]) -> No
     def message() -> str:
         index = np.unravel_index(source[fits.argmin()], shape[: k + 1])
         return (
-            f"from_padded: lengths[{k}]{list(map(int, index))} is {counts[fits.argmin()]}, but must "
-            f"be from 0 to {shape[k + 1]}, the size of axis {k + 1} of padded."
+            f"from_padded: lengths[{k}]{list(map(int, index))} is {counts[fits.argmin()]}, but "
+            f"must be from 0 to {shape[k + 1]}, the size of axis {k + 1} of padded."
         )
 
     require(fits, message)
@@ -109,7 +113,8 @@ def to_padded(
 
     Example:
         >>> import optix_ops as ox
-        >>> padded, (lengths,) = ox.ragged.to_padded(ox.ragged.pack([[1, 2], [3]]), max_lengths=(3,))
+        >>> xs = ox.ragged.pack([[1, 2], [3]])
+        >>> padded, (lengths,) = ox.ragged.to_padded(xs, max_lengths=(3,))
         >>> padded.tolist(), lengths.tolist()
         ([[1, 2, 0], [3, 0, 0]], [2, 1])
     """

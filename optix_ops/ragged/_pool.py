@@ -20,8 +20,8 @@ def pool(xs: Ragged, how: How, *, level: int = -1) -> Any:
 
     Args:
         xs: The rows.
-        how: `"first"`, `"last"`, `"sum"`, `"mean"`, `"max"`, or `"sqrt"` for the sum over the square
-            root of the number of rows.
+        how: `"first"`, `"last"`, `"sum"`, `"mean"`, `"max"`, or `"sqrt"` for the sum over the
+            square root of the number of rows.
         level: The level whose segments are pooled, each over all of its rows; 0 is the outermost.
 
     Returns:

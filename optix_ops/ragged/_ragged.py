@@ -25,7 +25,7 @@ class Ragged:
     Args:
         values: A pytree of arrays, each with one row for each step of each sequence.
         lengths: A tuple of integer vectors, outermost level first. The `lengths` of another
-            `Ragged` bring its limits along, so `Ragged(f(xs.values), xs.lengths)` is as fast as `xs`.
+            `Ragged` bring its limits along, so `Ragged(f(xs.values), xs.lengths)` loses no speed.
         max_lengths: A static limit on each level's lengths. `scan` needs limits to run segments
             side by side when the lengths are traced; `pack` and `from_padded` set them for you.
 
@@ -43,10 +43,9 @@ class Ragged:
         self, values: Any, lengths: Sequence[Any], *, max_lengths: Sequence[int] | None = None
     ) -> None:
         levels = as_levels("Ragged", lengths)
+        limits = lengths.limits if isinstance(lengths, Lengths) else None
         if max_lengths is not None:
             limits = limits_from("Ragged", max_lengths, len(levels))
-        else:
-            limits = lengths.limits if isinstance(lengths, Lengths) else None
         self._values, self._lengths = values, Lengths(levels, limits)
         check_lengths("Ragged", self._lengths, count_rows("Ragged", "values", values))
 

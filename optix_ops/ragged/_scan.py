@@ -114,7 +114,9 @@ def scan_rows(
     shared = None if init_per_segment else repeated(init, lanes)
     carry = zeros(lanes), zeros(lanes), zeros(count), shared
     (_, _, finals, _), ys = hoisted_scan(step, cell, (state, first_row), carry, (places, rows, own))
-    finals = select(edges[1:] > edges[:-1], finals, init if init_per_segment else repeated(init, count))
+    finals = select(
+        edges[1:] > edges[:-1], finals, init if init_per_segment else repeated(init, count)
+    )
     return finals, take(merge_leading_axes(ys), where, jnp.arange(capacity) < edges[-1])
 
 

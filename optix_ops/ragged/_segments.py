@@ -163,7 +163,7 @@ def take(tree: Any, index: Any, keep: Any = None) -> Any:
 
 
 def spoil(valid: Verdict, tree: Any) -> Any:
-    """Unless `valid`, makes every number what JAX reads out of bounds: NaN or an extreme integer."""
+    """Unless `valid`, makes each number what JAX reads out of bounds: NaN or an extreme integer."""
 
     def leaf(x: Any) -> Any:
         if jnp.issubdtype(x.dtype, jnp.inexact):

@@ -1,4 +1,4 @@
-"""The static sizes that `pack` chooses: coarse enough to compile rarely, fine enough to waste little."""
+"""The sizes that `pack` chooses: coarse enough to compile rarely, fine enough to waste little."""
 
 from collections.abc import Sequence
 

@@ -44,7 +44,7 @@ class Use:
                 and weight in constants
                 and jnp.issubdtype(result.dtype, jnp.inexact)
                 # Hoisting stores a result for each lane and step: a small weight does not repay it.
-                and weight.aval.size > 2 * lanes * result.size
+                and eqn.invars[side].aval.size > 2 * lanes * result.size
             ):
                 return cls(eqn, side, constants[weight])
         return None
@@ -90,7 +90,7 @@ def _dot(options: Any, vector: jax.Array, matrix: jax.Array, axis: int) -> jax.A
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def _times(options: Any, vector: jax.Array, matrix: jax.Array, transposed: jax.Array) -> jax.Array:
-    """`vector @ matrix`, whose gradient reads `transposed`: a CPU sums fastest over a first axis."""
+    """`vector @ matrix`, whose gradient reads `transposed`: CPUs sum fastest over a first axis."""
     return _dot(options, vector, matrix, 0)
 
 

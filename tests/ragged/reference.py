@@ -1,6 +1,7 @@
 """Plain loops over nested lists, in NumPy float64, and the data that the tests share."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -41,7 +42,7 @@ def loop(step, carry, rows, reverse=False):
 
 def cut(items, lengths):
     edges = np.cumsum([0, *lengths])
-    return [items[start:end] for start, end in zip(edges[:-1], edges[1:], strict=True)]
+    return [items[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def filled(rows, size, fill=0.0):

@@ -1,3 +1,4 @@
+import itertools
 import pathlib
 import runpy
 import sys
@@ -10,8 +11,8 @@ EXAMPLE = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "r
 def test_it_learns_the_classes_of_a_folder(tmp_path, monkeypatch, capsys):
     for label, word in {"cats": "miaow", "dogs": "woof"}.items():
         (tmp_path / label).mkdir()
-        for i in range(15):
-            (tmp_path / label / f"{i}.txt").write_text(f"Café {i:02}: {word}!", encoding="utf-8")
+        for i, words in enumerate(itertools.permutations(["Café", "au", "lait,", word])):
+            (tmp_path / label / f"{i}.txt").write_text(" ".join(words), encoding="utf-8")
     arguments = ["--folder", str(tmp_path), "--epochs", "30", "--width", "8"]
     monkeypatch.setattr(sys, "argv", ["ragged_text.py", *arguments])
     EXAMPLE["main"]()

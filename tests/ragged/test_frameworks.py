@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import optix_ops as ox
 from tests.ragged import reference as ref
@@ -42,6 +41,9 @@ def linen(key):
 
 
 def flax_nnx(key):
+    # NNX imports private names of JAX, so a new JAX can break it before any code of ours runs.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def run(scan, cell):
         return scan(cell, ZEROS)
 
@@ -71,7 +73,9 @@ def both(run):
 @pytest.mark.parametrize("framework", [linen, flax_nnx, haiku, equinox])
 def test_cells_work_as_they_are(framework):
     def value_and_grad(run, w):
-        return jax.value_and_grad(lambda w: sum(jnp.sin(x).sum() for x in jax.tree.leaves(run(w))))(w)
+        return jax.value_and_grad(lambda w: sum(jnp.sin(x).sum() for x in jax.tree.leaves(run(w))))(
+            w
+        )
 
     @ref.jit
     def compare(key):

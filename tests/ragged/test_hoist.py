@@ -96,7 +96,11 @@ def test_derivatives_match_lax_scan(cell, derivative):
 
 def innermost_loops(jaxpr):
     for eqn in jaxpr.eqns:
-        inner = [loop for sub in jax.extend.core.jaxprs_in_params(eqn.params) for loop in innermost_loops(sub)]
+        inner = [
+            loop
+            for sub in jax.extend.core.jaxprs_in_params(eqn.params)
+            for loop in innermost_loops(sub)
+        ]
         yield from inner or [eqn] * (eqn.primitive.name == "scan")
 
 

@@ -44,7 +44,9 @@ def test_values_and_gradients_match_nested_loops(reverse, own, docs):
         outer, inner, boot, init, values = inputs
 
         def step(state, piece):
-            carry, ys = ref.loop(functools.partial(ref.cell, np, inner), state @ boot, piece, reverse)
+            carry, ys = ref.loop(
+                functools.partial(ref.cell, np, inner), state @ boot, piece, reverse
+            )
             state, z = ref.cell(np, outer, state, carry)
             return state, (z, ys)
 

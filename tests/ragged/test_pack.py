@@ -16,7 +16,10 @@ def test_unpack_undoes_pack_at_any_depth(data, depth):
         sizes = st.lists(sizes, max_size=4)
     rng = np.random.default_rng(0)
     lists = jax.tree.map(
-        lambda n: {"x": rng.random((n, 2), np.float32), "id": (rng.integers(9, size=n, dtype="i4"),)},
+        lambda n: {
+            "x": rng.random((n, 2), np.float32),
+            "id": (rng.integers(9, size=n, dtype="i4"),),
+        },
         data.draw(sizes.filter(jax.tree.leaves)),
     )
     xs = ox.ragged.pack(lists)

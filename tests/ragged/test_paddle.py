@@ -141,7 +141,7 @@ def test_nested_training_costs_equal_flat_ones():
     labels = np.array([[0, 1, 2, 1, 0], [2, 2, 0, 1, 0]])
     shapes = (20, 6), (6, 32), (8, 32), (1, 56), (8, 3), (3,)
     start = {name: ref.normal(i, *shapes[i]) / 2 for i, name in enumerate(WEIGHTS)}
-    tx = ox.heavy_ball(0.05, momentum=0.5, weight_decay=1e-3)
+    tx = ox.heavy_ball(0.2, momentum=0.7, weight_decay=1e-3)
 
     def costs(features, batches):
         passes = list(zip(map(ox.ragged.pack, batches), labels, strict=True)) * 5

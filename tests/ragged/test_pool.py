@@ -48,7 +48,7 @@ def test_values_and_gradients_match_the_formulas(level, docs):
 @pytest.mark.parametrize(
     ("rows", "how", "wanted"),
     [
-        (np.ones(1024, jnp.bfloat16), "sum", jnp.bfloat16(1024)),
+        (np.ones(1024, jnp.bfloat16), "sum", np.array(1024, jnp.bfloat16)),
         (np.full(4, 60000, np.float16), "mean", np.float16(60000)),
         (np.int8([100, 100]), "sum", np.int32(200)),
         (np.array([True, True]), "sum", np.int32(2)),
@@ -59,7 +59,7 @@ def test_values_and_gradients_match_the_formulas(level, docs):
 )
 def test_narrow_types_neither_stall_nor_overflow(rows, how, wanted):
     got = ox.ragged.pool(ox.ragged.pack([rows, rows[:0]]), how)
-    chex.assert_trees_all_equal(got, np.array([wanted, 0], wanted.dtype), strict=False)
+    chex.assert_trees_all_equal(got, np.append(wanted, np.zeros_like(wanted)))
     assert got.dtype == wanted.dtype
 
 

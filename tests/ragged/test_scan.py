@@ -162,7 +162,9 @@ def test_per_document_gradients_from_padded_arrays():
 
     def plain(w, document):
         step = functools.partial(ref.cell, jnp, w)
-        finals = [ref.loop(step, w["init"], [w["table"][i] for i in piece])[0] for piece in document]
+        finals = [
+            ref.loop(step, w["init"], [w["table"][i] for i in piece])[0] for piece in document
+        ]
         return sum((final.sum() for final in finals), 0.0)
 
     for i, document in enumerate([[[5, 6, 7], [5]], [], [[]]]):
