@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
 import optix_ops as ox
+from tests.optimizers.frameworks import import_nnx
 from tests.weight_norm import reference
 
 _rng = np.random.default_rng(0)
@@ -88,6 +88,8 @@ def haiku():
 
 
 def nnx_model():
+    nnx = import_nnx()
+
     def build():
         rngs = nnx.Rngs(0)
         return nnx.Sequential(nnx.Conv(2, 4, (3, 3), rngs=rngs), nnx.Linear(4, 4, rngs=rngs))

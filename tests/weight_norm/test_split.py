@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optix_ops as ox
 from tests.optimizers.checkpoints import round_trips
+from tests.optimizers.frameworks import import_nnx
 from tests.weight_norm import reference
 
 _rng = np.random.default_rng(0)
@@ -54,12 +54,14 @@ def haiku():
 
 
 def nnx_model():
+    nnx = import_nnx()
     model = nnx.Linear(3, 4, kernel_init=lambda *_: jnp.asarray(W), rngs=nnx.Rngs(0))
     model.bias[...] = B
     return model, lambda model, x: model(x), -1
 
 
 def nnx_state():
+    nnx = import_nnx()
     graph, state = nnx.split(nnx_model()[0])
     return state, lambda state, x: nnx.merge(graph, state)(x), -1
 
@@ -91,6 +93,7 @@ def test_an_unchanged_model_keeps_its_function_and_gets_gradients(framework):
 
 
 def test_a_split_nnx_model_trains_through_its_optimizer():
+    nnx = import_nnx()
     model = ox.split_weight_norm(nnx_model()[0])
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
