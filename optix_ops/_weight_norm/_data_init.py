@@ -127,9 +127,11 @@ def _find_layers(
         if product and product.g_index is None:
             raise ValueError(
                 f"{subject} has g of shape {params[n].g.shape}, which runs along the layer's "
-                "inputs. Split it with its output features as feature_axes (-1 in Flax and "
-                "Haiku, 0 in Equinox), or leave it out with where."
+                "inputs. Split it with its output features as feature_axes (mostly -1 in Flax "
+                "and Haiku, 0 in Equinox), or leave it out with where."
             )
+        if product and 0 in product.route.end.outvars[0].aval.shape:
+            raise ValueError(f"{subject} is given an empty batch. Pass more than one example.")
     unclaimed = [name for n, name in enumerate(names) if n not in biases]
     for layer in layers:
         for name in [] if layer.bias else unclaimed:

@@ -203,6 +203,8 @@ def test_a_batch_that_cannot_set_the_scale():
     for batch in X[:1], np.ones_like(X), np.where(X > 3.9, np.nan, X):
         with pytest.raises(ValueError, match="pre-activations of 'one/w' are not finite, or"):
             ox.init_weight_norm(two_layers, split, batch)
+    with pytest.raises(ValueError, match="'one/w' is given an empty batch"):
+        ox.init_weight_norm(two_layers, split, X[:0])
 
 
 def scanned(params, x):
