@@ -1,0 +1,26 @@
+"""Refuses the one way in which examples under `jax.vmap` could still meet."""
+
+from collections.abc import Hashable
+
+from jax.extend import core
+
+_LOCAL = ("axis_index", "pvary")
+
+
+def refuse_collectives(jaxpr: core.Jaxpr, inner_axes: frozenset[Hashable] = frozenset()) -> None:
+    """Raises if `jaxpr` communicates over an axis that a map around it has named."""
+    for eqn in jaxpr.eqns:
+        name, params = eqn.primitive.name, eqn.params
+        named = params.get("axis_name", params.get("axes", ()))
+        for axis in named if isinstance(named, tuple | list | frozenset) else (named,):
+            if not hasattr(axis, "__index__") and axis not in inner_axes and name not in _LOCAL:
+                raise ValueError(
+                    f"The loss calls {name} over the axis {axis!r}, which lets one example change "
+                    "the gradients of others. Remove the collective (for BatchNorm, use GroupNorm "
+                    "instead), and sum the clipped gradients over that axis afterwards."
+                )
+        bound = inner_axes
+        if name == "shard_map":
+            bound |= params["newly_manual_axes"]
+        for inner in core.jaxprs_in_params(params):
+            refuse_collectives(inner, bound)

@@ -1,0 +1,26 @@
+"""Powers of two to divide by, so that no square overflows or vanishes. Dividing by one is exact."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def scale_of(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The largest magnitude, rounded down to a power of two. It keeps the rank of `x`."""
+    largest = jnp.abs(x).max(tuple(axes), keepdims=True, initial=0)
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    exponent_bits = np.array(np.inf, x.dtype).view(integer)
+    exponent = jax.lax.bitcast_convert_type(largest, integer) & exponent_bits
+    return invertible(jax.lax.bitcast_convert_type(exponent, x.dtype))
+
+
+def invertible(scale: jax.Array) -> jax.Array:
+    """`scale`, lowered where its reciprocal would be flushed to zero."""
+    return jnp.minimum(scale, 1 / jnp.finfo(scale.dtype).tiny)
+
+
+def divided(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`x / scale`, or 0 for a scale of 0. What is not finite stays so."""
+    return x * jnp.where(scale > 0, 1 / scale, 0)

@@ -1,0 +1,111 @@
+"""Bounds on what one example adds to a sum, and the weights that enforce them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optix_ops._checks import check_number, is_traced, leaf_name
+from optix_ops._dtypes import widen
+from optix_ops._per_example import Gradients, Group
+from optix_ops._trees import is_weight
+
+_AUTOMATIC_STABILITY = 0.01
+# Clipping aims a few roundings below the bound, so that rounding does not carry it above.
+_SLACK = 1 + 2.0**-21
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """`clip_norm`: one number for the whole tree, or a tree of them for its subtrees."""
+
+    function: str
+    values: list[Any]
+    structure: Any
+    # How far an array's dtype may have rounded a bound, as under `optax.inject_hyperparams`.
+    rounding: float
+
+    @classmethod
+    def parse(cls, function: str, clip_norm: Any) -> "Bounds":
+        leaves, structure = jax.tree.flatten_with_path(clip_norm)
+        if not leaves:
+            raise TypeError(f"{function}: clip_norm must hold a number, got {clip_norm!r}.")
+        values = []
+        for path, value in leaves:
+            value = widen(value).real if isinstance(value, jax.Array) else value
+            name = f"clip_norm at '{leaf_name(path)}'" if path else "clip_norm"
+            check_number(function, name, value, at_least=1e-30, at_most=1e30)
+            values.append(value if is_traced(value) else float(value))
+        rounding = [jnp.finfo(x.dtype).eps for _, x in leaves if is_weight(x)]
+        return cls(function, values, structure, float(max(rounding, default=1e-12)))
+
+    @property
+    def total(self) -> Any:
+        """The bound on the whole tree."""
+        if any(map(is_traced, self.values)):
+            return functools.reduce(jnp.hypot, self.values)
+        return math.hypot(*self.values)
+
+    def group_sizes(self, tree: Any) -> list[int]:
+        """How many leaves of `tree` fall under each bound."""
+        try:
+            return [len(jax.tree.leaves(part)) for part in self.structure.flatten_up_to(tree)]
+        except ValueError as error:
+            raise ValueError(
+                f"{self.function}: clip_norm must be a number, or a tree of numbers that is a "
+                f"prefix of the parameters' tree. {error}"
+            ) from None
+
+
+def clipped_sums(
+    gradients: Sequence[Gradients],
+    bounds: Sequence[Any],
+    group_sizes: Sequence[int],
+    mask: jax.Array,
+    automatic: bool = False,
+) -> list[jax.Array]:
+    """For each leaf, the sum of the clipped gradients that are finite and not masked out."""
+    ends = np.cumsum([0, *group_sizes])
+    groups = [Group(gradients[start:stop], len(mask)) for start, stop in itertools.pairwise(ends)]
+    keep = functools.reduce(jnp.logical_and, (jnp.isfinite(g.squares) for g in groups), mask)
+    sums = []
+    for group, bound in zip(groups, bounds, strict=True):
+        sums += group.weighted_sums(jnp.where(keep, _factor(group, bound, automatic), 0))
+    return sums
+
+
+def _factor(group: Group, bound: Any, automatic: bool) -> jax.Array:
+    """An example's weight, times `group.scale`."""
+    length = jnp.sqrt(group.squares)
+    if automatic:
+        return bound / (length * _SLACK + _AUTOMATIC_STABILITY / group.scale)
+    return jnp.where(group.scale * length <= bound, group.scale, bound / (length * _SLACK))
+
+
+def parse_mask(function: str, mask: Any, size: int, padded_sizes: Collection[int]) -> jax.Array:
+    """Which of `size` rows count. A mask cannot weigh rows: that would change their bound."""
+    if mask is None and size in padded_sizes:
+        raise TypeError(
+            f"{function}: this batch of {size} rows is padded, but has no mask, so the padding "
+            "would count as examples. Pass mask=mask, as plan.batches gives it."
+        )
+    if mask is None:
+        return jnp.ones(size, bool)
+    if np.shape(mask) != (size,):
+        raise ValueError(
+            f"{function}: mask must have shape ({size},), one entry for each row of the batch, "
+            f"got {np.shape(mask)}."
+        )
+    mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+    if mask.dtype != bool and not is_traced(mask) and not np.isin(mask, (0, 1)).all():
+        raise ValueError(
+            f"{function}: mask must hold only True and False, or 1 and 0, got {mask}. "
+            "Weigh examples inside the loss, where the clipping covers it."
+        )
+    return jnp.asarray(mask) != 0

@@ -1,0 +1,101 @@
+"""Turns what `privatize` is given into sums with a known bound, or refuses it."""
+
+import collections
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optix_ops._checks import is_traced, leaf_name
+from optix_ops._clipped import Clipped
+from optix_ops._dtypes import widen
+from optix_ops._per_example import Gradients
+from optix_ops._privacy._clipping import Bounds, clipped_sums, parse_mask
+from optix_ops._trees import count_examples, is_weight
+
+Shapes = Mapping[jax.tree_util.KeyPath, tuple[int, ...]]
+Leaves = Sequence[tuple[jax.tree_util.KeyPath, Any]]
+
+
+class Sums(NamedTuple):
+    values: list[jax.Array]
+    dtypes: list[Any]
+    bound: Any
+
+
+def shapes_of(params: Any) -> Shapes:
+    return {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
+
+
+def from_clipped(leaves: Leaves, bounds: Bounds, shapes: Shapes, mask: Any) -> Sums:
+    """From the result of `clipped_grad`."""
+    function = bounds.function
+    if mask is not None:
+        raise TypeError(
+            f"{function}: these gradients are summed already, so it is too late for a mask. "
+            "Pass mask= to the function that clipped_grad returned."
+        )
+    for path, leaf in leaves:
+        if not isinstance(leaf, Clipped):
+            raise TypeError(
+                f"{function}: gradient '{leaf_name(path)}' is a plain array among Clipped ones. "
+                "Compute all gradients with one optix_ops.clipped_grad."
+            )
+        if shapes.get(path, leaf.value.shape) != leaf.value.shape:
+            raise ValueError(
+                f"{function}: the clipped sum '{leaf_name(path)}' has shape {leaf.value.shape}, "
+                f"but its parameter has shape {shapes[path]}. Add up chunks; do not stack them."
+            )
+    bound, limit = _joint_bound([leaf for _, leaf in leaves]), bounds.total
+    if not is_traced(limit) and not bound <= limit * (1 + bounds.rounding):
+        raise ValueError(
+            f"{function}: one example can move these gradients by {bound:g}, but the noise is "
+            f"sized for clip_norm={limit:g}. Give clipped_grad the same clip_norm, and clip all "
+            "parameters in one call."
+        )
+    values = [widen(leaf.value) for _, leaf in leaves]
+    dtypes = [leaf.value.dtype if leaf.dtype is None else leaf.dtype for _, leaf in leaves]
+    return Sums(values, dtypes, jnp.maximum(limit, bound))
+
+
+def _joint_bound(leaves: Sequence[Clipped]) -> float:
+    """The bound on leaves that may come from several trees, each clipped by itself."""
+    counts = collections.Counter((leaf.bound, leaf.leaves) for leaf in leaves)
+    trees = [(bound, math.ceil(n / (size or n))) for (bound, size), n in counts.items()]
+    return math.hypot(*(bound * math.sqrt(count) for bound, count in trees))
+
+
+def from_examples(
+    gradients: Any, bounds: Bounds, shapes: Shapes, mask: Any, padded_sizes: Collection[int]
+) -> Sums:
+    """From gradients with a leading axis of examples."""
+    for path, leaf in jax.tree.leaves_with_path(gradients):
+        _check_per_example(
+            f"{bounds.function}: gradient '{leaf_name(path)}'", leaf, shapes.get(path)
+        )
+    size = count_examples(bounds.function, gradients)
+    mask = parse_mask(bounds.function, mask, size, padded_sizes)
+    leaves = [Gradients.stacked(jnp.asarray(leaf)) for leaf in jax.tree.leaves(gradients)]
+    values = clipped_sums(leaves, bounds.values, bounds.group_sizes(gradients), mask)
+    return Sums(values, [leaf.dtype for leaf in leaves], bounds.total)
+
+
+def _check_per_example(subject: str, leaf: Any, shape: tuple[int, ...] | None) -> None:
+    if not is_weight(leaf):
+        raise TypeError(f"{subject} must be a floating-point array, got {leaf!r}.")
+    if shape is None:
+        raise ValueError(
+            f"{subject} is not Clipped, and without its parameter there is no telling whether it "
+            "has an axis of examples. Call update(grads, state, params)."
+        )
+    if leaf.ndim == 0 or leaf.shape[1:] != shape:
+        found = f"has shape {leaf.shape}, which does not fit its parameter's shape {shape}"
+        if leaf.shape == shape:
+            found = f"has the parameter's shape {shape}, so it was not clipped per example"
+        raise ValueError(
+            f"{subject} {found}. Compute gradients with optix_ops.clipped_grad, or pass "
+            f"per-example gradients of shape ({', '.join(map(str, ('batch', *shape)))})."
+        )

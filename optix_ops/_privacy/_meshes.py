@@ -1,0 +1,48 @@
+"""Lets clipping run unchanged under explicit sharding and inside `jax.shard_map`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The axes of a surrounding `shard_map` along which some leaf differs."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(t.manual_axis_type.varying for t in types))
+
+
+def vary_alike(tree: Any) -> Any:
+    """`tree` with all leaves varying over the same axes.
+
+    Otherwise JAX sums the gradient of a replicated parameter over the devices, before clipping.
+    """
+    axes = varying_axes(tree)
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying_axes(x)))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree)
+
+
+def with_auto_axes(
+    function: Callable[[Any], tuple[Any, list[jax.Array]]], arrays: Any, rows: Any, weights: Any
+) -> tuple[Any, list[jax.Array]]:
+    """`function(arrays)`, with the compiler left to shard all that lies in between.
+
+    A loss sees one example, which cannot be typed as sharded. The results come back sharded like
+    the first axis of `rows`, and the sums like the leaves of `weights`.
+    """
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]
+    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes), None)
+    if mesh is None:
+        return function(arrays)
+
+    def sharding(x: Any, rank: int | None = None) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec(*jax.typeof(x).sharding.spec[:rank]))
+
+    shardings = sharding(jax.tree.leaves(rows)[0], 1), list(map(sharding, jax.tree.leaves(weights)))
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return jax.jit(automatic)(arrays)

@@ -1,0 +1,116 @@
+"""Gaussian noise as a function of a key, a step and a leaf.
+
+This is the Threefry-2x32 of `jax.random` (Salmon et al., SC 2011) with its rounds unrolled, and
+the Box-Muller transform, as one elementwise expression. On a CPU that is about four times as fast
+as `jax.random.normal`. It needs no memory, and gives the same numbers however a leaf is sharded.
+"""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import threefry_2x32
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+# A leaf's own draw needs no memory, but takes a moment to compile. Smaller leaves share one.
+_OWN_DRAW, _POOL_SIZE = 1 << 19, 1 << 22
+
+
+def threefry(key: Any, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Encrypts pairs of 32-bit words under a key of two words."""
+    schedule = key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY
+    x, y = x + schedule[0], y + schedule[1]
+    for i in range(1, 21):
+        bits = _ROTATIONS[(i - 1) % 8]
+        x += y
+        y = ((y << bits) | (y >> (32 - bits))) ^ x
+        if i % 4 == 0:
+            x += schedule[i // 4 % 3]
+            y += schedule[(i // 4 + 1) % 3] + np.uint32(i // 4)
+    return x, y
+
+
+def gaussian_like(
+    key: jax.Array, step: jax.Array, leaves: Sequence[jax.Array], names: Sequence[str]
+) -> list[jax.Array]:
+    """Independent standard normal numbers, in the real and imaginary part of each entry.
+
+    They depend on the leaves' names, so that one key used on two parts of a model, as under
+    `optax.partition`, does not give both the same noise.
+    """
+    label = np.frombuffer(hashlib.shake_256(repr(list(names)).encode()).digest(8), "<u4")
+    parts = [[x.real, x.imag] if jnp.iscomplexobj(x) else [x] for x in leaves]
+    drawn = iter(_draw(key, label, step.astype(np.uint32), list(itertools.chain(*parts))))
+    return [next(drawn) if len(part) == 1 else next(drawn) + 1j * next(drawn) for part in parts]
+
+
+@jax.jit
+def _draw(
+    key: jax.Array, label: jax.Array, step: jax.Array, leaves: list[jax.Array]
+) -> list[jax.Array]:
+    """The entries are numbered through each pool, and each pool has a key of its own."""
+    pools = _pools(leaves)
+    steps, indices = jnp.full(len(pools), step), jnp.arange(len(pools), dtype=np.uint32)
+    # JAX's own rolled loop compiles faster, and will do for a few words.
+    keys = threefry_2x32(key ^ label, jnp.stack([steps, indices]))
+    noise = {}
+    for pool, pool_key in zip(pools, keys.T, strict=True):
+        sizes = [leaves[i].size for i in pool]
+        # One draw compiles faster than many, but only a leaf's own can be sharded as it is.
+        if len(pool) > 1 and all(jax.typeof(leaves[i]).sharding.mesh.empty for i in pool):
+            drawn = _gaussian(pool_key, 0, jnp.zeros(sum(sizes), np.float32))
+            for i, piece in zip(pool, jax.lax.split(drawn, sizes), strict=True):
+                noise[i] = piece.reshape(leaves[i].shape)
+        else:
+            for i, first in zip(pool, itertools.accumulate(sizes, initial=0), strict=False):
+                noise[i] = _gaussian(pool_key, first, leaves[i])
+    return [noise[i] for i in range(len(leaves))]
+
+
+def _pools(leaves: Sequence[jax.Array]) -> list[list[int]]:
+    pools: list[list[int]] = []
+    shared: list[int] = []
+    room = 0
+    for i, x in enumerate(leaves):
+        if x.size >= _OWN_DRAW or x.dtype != np.float32:
+            pools.append([i])
+            continue
+        if x.size >= room:
+            shared, room = [], _POOL_SIZE
+            pools.append(shared)
+        shared.append(i)
+        room -= x.size
+    return pools
+
+
+def _gaussian(key: jax.Array, first: int, like: jax.Array) -> jax.Array:
+    low, high = _counters(like)
+    radius_bits, angle_bits = threefry(key, low + np.uint32(first), high)
+    uniform = (radius_bits.astype(like.dtype) + 0.5) * 2.0**-32
+    turn = jax.lax.bitcast_convert_type(angle_bits, jnp.int32).astype(like.dtype) + 0.5
+    return jnp.sqrt(-2 * jnp.log(uniform)) * _sine(turn * (math.pi * 2.0**-32))
+
+
+def _counters(like: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two words that number the entries of `like`, sharded as it is."""
+    words, strides = [jnp.zeros_like(like, jnp.uint32)] * 2, [1, 1]
+    for axis in reversed(range(like.ndim)):
+        word = int(strides[0] * like.shape[axis] >= 2**32)
+        position = jax.lax.broadcasted_iota(jnp.uint32, like.shape, axis)
+        words[word] += position * np.uint32(strides[word])
+        strides[word] *= like.shape[axis]
+    return words[0], words[1]
+
+
+def _sine(x: jax.Array) -> jax.Array:
+    """Within 6e-8 on [-pi/2, pi/2]. XLA's own sine is not vectorized on a CPU."""
+    series = jnp.ones_like(x)
+    for n in (10, 8, 6, 4, 2):
+        series = 1 - series * (x * x) * (1 / (n * (n + 1)))
+    return x * series

@@ -1,0 +1,118 @@
+"""`privatize` joined to SGD and to Adam."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optix_ops._dtypes import widen
+from optix_ops._optimizers._hyperparams import fraction, non_negative, scale_by_rate
+from optix_ops._privacy._privatize import Mechanism
+from optix_ops._trees import is_weight, take
+
+
+def dpsgd(
+    learning_rate: optax.ScalarOrSchedule,
+    clip_norm: Any,
+    noise_multiplier: float,
+    batch_size: float,
+    *,
+    momentum: float | None = None,
+    nesterov: bool = False,
+    key: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`privatize`, then SGD with the momentum of `optax.sgd`, kept in at least float32.
+
+    Example:
+      >>> import jax.numpy as jnp, optix_ops as ox
+      >>> tx = ox.dpsgd(0.5, clip_norm=5.0, noise_multiplier=0.0, batch_size=2)
+      >>> grad = ox.clipped_grad(lambda w, x: jnp.mean(x @ w), clip_norm=5.0)
+      >>> params, batch = jnp.zeros(2), jnp.array([[1.0, 0.0], [30.0, 40.0]])
+      >>> updates, state = tx.update(grad(params, batch), tx.init(params))
+      >>> updates.round(3).tolist()
+      [-1.0, -1.0]
+    """
+    mechanism = Mechanism("dpsgd", clip_norm, noise_multiplier, batch_size, key)
+    if momentum is None and nesterov:
+        raise ValueError("dpsgd: nesterov=True needs a momentum, got momentum=None.")
+    core = optax.identity()
+    if momentum is not None:
+        core = optax.trace(fraction("dpsgd", "momentum", momentum), nesterov)
+    return _joined(mechanism, optax.chain(core, scale_by_rate("dpsgd", learning_rate)))
+
+
+def dpadam(
+    learning_rate: optax.ScalarOrSchedule,
+    clip_norm: Any,
+    noise_multiplier: float,
+    batch_size: float,
+    *,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    floor: float = 0.01,
+    key: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`privatize`, then Adam with the noise's known variance taken out of the second moment.
+
+        s = (noise_multiplier * clip_norm / batch_size)^2
+        update = -learning_rate * m / (sqrt(max(v - s, floor * s)) + eps)
+
+    `m` and `v` are Adam's bias-corrected moments. Uncorrected, `v` is nearly all noise and Adam
+    acts as SGD (Tang, Shpilevskiy and Lecuyer, "DP-AdamBC", AAAI 2024). The floor is a share of
+    `s`, so it suits any scale of gradient. With no noise this is `optax.adam`.
+
+    Example:
+      >>> import jax.numpy as jnp, optix_ops as ox
+      >>> tx = ox.dpadam(0.5, clip_norm=5.0, noise_multiplier=0.0, batch_size=1)
+      >>> updates, state = tx.update(jnp.array([[3.0, -4.0]]), tx.init(jnp.zeros(2)))
+      >>> updates.round(3).tolist()
+      [-0.5, 0.5]
+    """
+    mechanism = Mechanism("dpadam", clip_norm, noise_multiplier, batch_size, key)
+    core = _scale_by_corrected_adam(
+        fraction("dpadam", "b1", b1),
+        fraction("dpadam", "b2", b2),
+        non_negative("dpadam", "eps", eps),
+        non_negative("dpadam", "floor", floor),
+        mechanism.standard_deviation**2,
+    )
+    return _joined(mechanism, optax.chain(core, scale_by_rate("dpadam", learning_rate)))
+
+
+def _scale_by_corrected_adam(
+    b1: float, b2: float, eps: float, floor: float, variance: float
+) -> optax.GradientTransformation:
+    adam = optax.scale_by_adam(b1, b2)
+
+    def direction(m: jax.Array, v: jax.Array) -> jax.Array:
+        noise = 2 * variance if jnp.iscomplexobj(m) else variance
+        return m / (jnp.sqrt(jnp.maximum(v.real - noise, floor * noise)) + eps)
+
+    def update(
+        updates: optax.Updates, state: optax.ScaleByAdamState, params: Any = None
+    ) -> tuple[optax.Updates, optax.ScaleByAdamState]:
+        _, state = adam.update(updates, state, params)
+        m = optax.tree.bias_correction(state.mu, b1, state.count)
+        v = optax.tree.bias_correction(state.nu, b2, state.count)
+        return jax.tree.map(direction, m, v), state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+def _joined(
+    mechanism: Mechanism, inner: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """The mechanism, then `inner` in at least float32."""
+
+    def init(params: optax.Params) -> optax.OptState:
+        return inner.init(jax.tree.map(widen, take(params, is_weight)[0]))
+
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: Any = None
+    ) -> tuple[optax.Updates, optax.OptState]:
+        steps, new_state = inner.update(jax.tree.map(widen, updates), state)
+        return optax.tree.cast_like(steps, updates), optax.tree.cast_like(new_state, state)
+
+    return optax.chain(mechanism.transformation(), optax.GradientTransformation(init, update))
