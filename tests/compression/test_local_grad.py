@@ -40,6 +40,8 @@ def test_each_worker_differentiates_its_own_part(team):
     assert_close(compiled(PARAMS, BATCH), expected())
     for collective in ("all-reduce", "all-gather", "all-to-all", "collective-permute"):
         assert collective not in compiled.as_text()
+    exported = jax.export.export(step, platforms=("cuda", "tpu"))(PARAMS, BATCH)
+    assert [x.shape for x in exported.out_avals] == [x.shape for x in jax.tree.leaves(expected())]
 
 
 @pytest.mark.parametrize("team", ["auto, two axes", "explicit, two axes"])
@@ -66,6 +68,16 @@ def test_the_key_is_split_and_the_loss_may_use_the_axis(team):
     key, x = jax.random.key(0), np.arange(4, dtype=np.float32)
     grads = jax.jit(ox.local_grad(noisy, TEAMS[team], axis_name="data"))(jnp.ones(()), x, key=key)
     assert_close(grads, jax.vmap(jax.random.normal)(jax.random.split(key)) + 1.5)
+
+
+@pytest.mark.parametrize("team", ["simulated", "auto", "explicit"])
+def test_gradients_through_a_collective_average_to_that_of_the_whole_batch(team):
+    def centred(w, x):  # As batch normalization across workers is.
+        return jnp.mean((w * x - jax.lax.pmean(jnp.mean(w * x), "data")) ** 3)
+
+    x = np.array([0.0, 0.5, 1.0, 2.5], np.float32)
+    grads = jax.jit(ox.local_grad(centred, TEAMS[team], axis_name="data"))(jnp.ones(()), x)
+    assert_close(np.asarray(grads).mean(), 3 * np.mean((x - x.mean()) ** 3))
 
 
 def test_a_model_with_leaves_that_are_not_arrays():
