@@ -48,7 +48,9 @@ def pack(nested_lists: Sequence[Any]) -> Ragged:
             "pack: nested_lists holds only empty lists, so the shape of a row is unknown. "
             "Write an empty sequence as an array of shape (0, ...)."
         )
-    if lengths and all(isinstance(item, int | float | complex | np.number) for item in items):
+    if lengths and all(
+        isinstance(item, int | float | complex | np.number | np.bool) for item in items
+    ):
         items = [np.asarray(items)]
     else:
         lengths.append(_sequence_lengths(items, lengths))
@@ -100,7 +102,21 @@ def _join(path: jax.tree_util.KeyPath, parts: Sequence[Any], room: int) -> jax.A
     # NumPy where it can be, since JAX would compile anew for every batch.
     xp = np if all(map(_fits_numpy, parts)) else jnp
     padding = xp.zeros((room - sum(map(len, parts)), *shapes.pop()), parts[0].dtype)
-    return jax.device_put(xp.concatenate([*parts, padding]))
+    rows = xp.concatenate([*parts, padding])
+    if xp is np and rows.dtype.kind in "iu":
+        _check_integers_fit(path, rows)
+    return jax.device_put(rows)
+
+
+def _check_integers_fit(path: jax.tree_util.KeyPath, rows: np.ndarray) -> None:
+    """JAX drops the upper half of a 64-bit integer without a word."""
+    kept = np.iinfo(jax.dtypes.canonicalize_dtype(rows.dtype))
+    for extreme in (int(rows.min(initial=0)), int(rows.max(initial=0))):
+        if not kept.min <= extreme <= kept.max:
+            raise ValueError(
+                f"pack: leaf '{leaf_name(path)}' holds {extreme}, which does not fit in JAX's "
+                f"{kept.dtype}. Use smaller integers, or turn on jax_enable_x64."
+            )
 
 
 def _fits_numpy(array: Any) -> bool:

@@ -28,7 +28,9 @@ def scan(
     Guarantees:
         With `level=-1` the state restarts at every innermost piece, which equals a flat batch of
         the pieces. With `level=0` it carries through each document, which equals one scan over the
-        concatenation of its pieces. Padding, even NaN, touches neither values nor gradients.
+        concatenation of its pieces. Padding, even NaN, touches neither values nor gradients. If
+        `xs` has no real row at all, the cell must have a finite derivative at a made-up row, of
+        floats from 0.25 to 0.75 and integers of 1.
 
     Args:
         cell: A pure function `(carry, row) -> (carry, y)` of one row, with no batch axis, as

@@ -13,7 +13,7 @@ def test_it_learns_the_classes_of_a_folder(tmp_path, monkeypatch, capsys):
         (tmp_path / label).mkdir()
         for i, words in enumerate(itertools.permutations(["Café", "au", "lait,", word])):
             (tmp_path / label / f"{i}.txt").write_text(" ".join(words), encoding="utf-8")
-    arguments = ["--folder", str(tmp_path), "--epochs", "30", "--width", "8"]
+    arguments = ["--folder", str(tmp_path), "--epochs", "30", "--width", "8", "--batch-size", "64"]
     monkeypatch.setattr(sys, "argv", ["ragged_text.py", *arguments])
     EXAMPLE["main"]()
     assert "held-out accuracy 100.0%, majority class" in capsys.readouterr().out

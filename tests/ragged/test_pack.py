@@ -32,6 +32,16 @@ def test_an_empty_float_array_does_not_change_the_type_of_the_rows():
     assert (xs.values.dtype, xs.values.shape[1:]) == (np.int8, (2,))
 
 
+def test_lists_of_numpy_scalars_are_sequences():
+    xs = ox.ragged.pack([list(np.array([True, False])), [True]])
+    assert [rows.tolist() for rows in ox.ragged.unpack(xs)] == [[True, False], [True]]
+
+
+def test_large_integers_are_kept_where_jax_can_hold_them():
+    with jax.enable_x64():
+        assert ox.ragged.unpack(ox.ragged.pack([[2**40 + 5]]))[0].tolist() == [2**40 + 5]
+
+
 def test_traced_arrays_can_be_packed_and_unpacked():
     def total(a, b):
         first, second = ox.ragged.unpack(ox.ragged.pack([a, b]))
@@ -79,6 +89,8 @@ def test_equal_lengths_take_about_the_room_of_a_padded_batch(length):
         ([1, 2], TypeError, r"nested_lists\[0\] leaf '<root>' is 1"),
         ([[np.ones(2)], np.ones(2)], ValueError, "equally deep"),
         ([[np.ones(2)], [], [np.ones(1), [np.ones(2)]]], ValueError, r"nested_lists\[2\]\[1\] has"),
+        ([[1], [2**40 + 5]], ValueError, "holds 1099511627781, which does not fit"),
+        ([{"id": np.array([-(2**31) - 1])}], ValueError, "leaf 'id' holds -2147483649"),
         ([{"a": np.ones(2)}, {"b": np.ones(2)}], ValueError, "the same fields"),
         ([(np.ones(2), np.ones(3))], ValueError, "2 in '0', 3 in '1'"),
         ([np.ones((2, 3)), np.ones((2, 4))], ValueError, r"shapes \[\(3,\), \(4,\)\]"),

@@ -198,12 +198,16 @@ def test_each_device_scans_its_own_batch():
     chex.assert_trees_all_close(got, wanted, rtol=1e-4, atol=1e-5)
 
 
-def test_values_and_gradients_lower_for_accelerators():
+@pytest.mark.parametrize("mapped", [(), (2,)])
+def test_values_and_gradients_lower_for_accelerators(mapped):
     batch = ref.padded_with_nan([[2, 3], [1], []], 0)
-    export = jax.export.export(jax.jit(jax.value_and_grad(both_scans)), platforms=["cuda", "tpu"])
-    exported = export(ref.weights(0), *batch)
+    batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, mapped + leaf.shape), batch)
+    run = jax.value_and_grad(both_scans)
+    run = jax.jit(jax.vmap(run, (None, 0, 0)) if mapped else run)
+    exported = jax.export.export(run, platforms=["cuda", "tpu"])(ref.weights(0), *batch)
     assert exported.platforms == ("cuda", "tpu")
-    assert [aval.shape for aval in exported.out_avals] == [(), (WIDTH, WIDTH), (WIDTH, WIDTH)]
+    shapes = [mapped, (*mapped, WIDTH, WIDTH), (*mapped, WIDTH, WIDTH)]
+    assert [aval.shape for aval in exported.out_avals] == shapes
 
 
 @pytest.mark.parametrize(
