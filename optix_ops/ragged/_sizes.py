@@ -26,7 +26,9 @@ def static_sizes(lengths: Sequence[np.ndarray]) -> tuple[list[int], Limits]:
 def _limit(spans: np.ndarray) -> int:
     longest = max(_SMALLEST, spans.max(initial=0))
     if len(spans) >= 8 and spans.mean() >= 0.9 * spans.max() > 0:
-        return _round_up(spans.max(), range(1, 17))  # Nearly equal: the shape of a padded batch.
+        # Nearly equal: the shape of a padded batch. Exactly equal ones tend to be windows of a
+        # fixed size, which repeats, so finer steps cost them no more compiling.
+        return _round_up(spans.max(), range(1, 33 if spans.min() == spans.max() else 17))
     # The longest of a batch varies widely. A loose limit costs no work, only lanes, so take a power
     # of four if a few lanes remain.
     loose = _round_up(longest, (1,), base=4)

@@ -76,7 +76,7 @@ def test_a_stream_of_nested_batches_compiles_few_times():
     assert count_compiles([document() for _ in range(32)] for _ in range(100)) <= 12
 
 
-@pytest.mark.parametrize("length", [1, 7, 105, 200])
+@pytest.mark.parametrize("length", [1, 7, 105, 129, 200])
 def test_equal_lengths_take_about_the_room_of_a_padded_batch(length):
     assert len(ox.ragged.pack([np.zeros(length)] * 64).values) <= 1.07 * 64 * length
 
