@@ -1,8 +1,50 @@
-"""Optax gradient transformations from PaddlePaddle."""
+"""Private training, gradient compression and more from PaddlePaddle, for JAX and Optax."""
 
-from optix_ops._clipped import Clipped  # noqa: F401
-from optix_ops._compression import *  # noqa: F403
-from optix_ops._optimizers import *  # noqa: F403
-from optix_ops._privacy import *  # noqa: F403
-from optix_ops._weight_norm import *  # noqa: F403
-from optix_ops import ragged  # noqa: F401
+from optix_ops import ragged
+from optix_ops._clipped import Clipped
+from optix_ops._compression._local_grad import local_grad, local_value_and_grad
+from optix_ops._compression._optimizer import dgc_momentum, scale_by_dgc
+from optix_ops._compression._state import DGCState, resize_dgc_state
+from optix_ops._compression._traffic import DGCTraffic, dgc_traffic
+from optix_ops._optimizers._decayed_adagrad import (
+    ScaleByDecayedAdagradState,
+    decayed_adagrad,
+    scale_by_decayed_adagrad,
+)
+from optix_ops._optimizers._heavy_ball import heavy_ball
+from optix_ops._privacy._clipped_grad import clipped_grad, clipped_value_and_grad
+from optix_ops._privacy._optimizers import dpadam, dpsgd
+from optix_ops._privacy._plan import PrivacyPlan
+from optix_ops._privacy._privatize import PrivatizeState, privatize
+from optix_ops._weight_norm._data_init import init_weight_norm
+from optix_ops._weight_norm._reparameterize import WeightNormed, weight_norm
+from optix_ops._weight_norm._split import merge_weight_norm, split_weight_norm
+
+__all__ = [
+    "Clipped",
+    "DGCState",
+    "DGCTraffic",
+    "PrivacyPlan",
+    "PrivatizeState",
+    "ScaleByDecayedAdagradState",
+    "WeightNormed",
+    "clipped_grad",
+    "clipped_value_and_grad",
+    "decayed_adagrad",
+    "dgc_momentum",
+    "dgc_traffic",
+    "dpadam",
+    "dpsgd",
+    "heavy_ball",
+    "init_weight_norm",
+    "local_grad",
+    "local_value_and_grad",
+    "merge_weight_norm",
+    "privatize",
+    "ragged",
+    "resize_dgc_state",
+    "scale_by_decayed_adagrad",
+    "scale_by_dgc",
+    "split_weight_norm",
+    "weight_norm",
+]

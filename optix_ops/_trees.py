@@ -25,9 +25,9 @@ def take(tree: Any, wanted: Callable[[Any], bool]) -> tuple[Any, Callable[[Any],
 
     def fill(taken: Any) -> Any:
         new = iter(jax.tree.leaves(taken))
-        return structure.unflatten([next(new) if wanted(x) else x for x in leaves])
+        return jax.tree.unflatten(structure, [next(new) if wanted(x) else x for x in leaves])
 
-    return structure.unflatten([x if wanted(x) else None for x in leaves]), fill
+    return jax.tree.unflatten(structure, [x if wanted(x) else None for x in leaves]), fill
 
 
 def check_has_weights(function: str, params: Any) -> None:

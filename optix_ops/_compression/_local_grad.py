@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
-from optix_ops._checks import leaf_name
 from optix_ops._compression._workers import Workers
+from optix_ops._trees import check_has_weights, count_examples, is_array, is_weight, take
 
 
 def local_grad(
@@ -85,24 +83,20 @@ def _on_each_worker(
     team = Workers.parse(function, workers, axis_name)
 
     def value_and_grad(params: Any, batch: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not any(map(_is_weight, jax.tree.leaves(params))):
-            raise TypeError(
-                f"{function}: params holds no floating-point array to differentiate, got "
-                f"{jax.tree.map(type, params)}. Make the parameters with jax.numpy.array."
-            )
+        check_has_weights(function, params)
         keys = None
         if team.shape:
             _check_batch(function, batch, team.count)
             if kwargs.get("key") is not None:
                 keys = jax.random.split(kwargs.pop("key"), team.count)
         # Flags such as train=True stay Python values.
-        arrays, fill_arrays = _take((params, args, kwargs), _is_array)
+        arrays, fill_arrays = take((params, args, kwargs), is_array)
 
         def program(part: Any, arrays: Any) -> tuple[Any, None]:
             (batch, keys), (params, args, kwargs) = part, fill_arrays(arrays)
             if keys is not None:
                 kwargs["key"] = keys[0]
-            weights, fill_weights = _take(params, _is_weight)
+            weights, fill_weights = take(params, is_weight)
 
             def loss(weights: Any) -> Any:
                 return loss_fn(fill_weights(weights), batch, *args, **kwargs)
@@ -118,32 +112,8 @@ def _on_each_worker(
     return value_and_grad
 
 
-def _take(tree: Any, wanted: Callable[[Any], bool]) -> tuple[Any, Callable[[Any], Any]]:
-    """`tree` with `None` for unwanted leaves, and a function that puts those leaves back."""
-
-    def fill(taken: Any) -> Any:
-        return jax.tree.map(lambda old, new: new if wanted(old) else old, tree, taken)
-
-    return jax.tree.map(lambda x: x if wanted(x) else None, tree), fill
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic)
-
-
-def _is_weight(x: Any) -> bool:
-    return _is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
-
-
 def _check_batch(function: str, batch: Any, count: int) -> None:
-    shapes = {leaf_name(path): np.shape(x) for path, x in jax.tree.leaves_with_path(batch)}
-    sizes = {shape[:1] for shape in shapes.values()}
-    if len(sizes) != 1 or () in sizes:
-        raise ValueError(
-            f"{function}: the leaves of the batch must share a leading axis of examples, got the "
-            f"shapes {shapes}. Pass whatever all workers need whole as a further argument."
-        )
-    [(size,)] = sizes
+    size = count_examples(function, batch)
     if size == 0 or size % count:
         raise ValueError(
             f"{function}: a batch of {size} examples does not divide among {count} workers. "

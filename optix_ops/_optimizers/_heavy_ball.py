@@ -6,7 +6,7 @@ import optax
 from jax.typing import ArrayLike
 
 from optix_ops._checks import is_traced
-from optix_ops._optimizers._hyperparams import fraction, non_negative, scale_by_rate
+from optix_ops._hyperparams import fraction, non_negative, scale_by_rate
 from optix_ops._optimizers._widened import widened
 
 

@@ -86,7 +86,7 @@ def _squares(terms: Sequence[_Scaled], form: Form) -> jax.Array:
         inner += count * (left * right).sum((2, 3))
         left_squares += count * (left * left).sum((2, 3))
         right_squares += count * (right * right).sum((2, 3))
-    roundings = 64 + 2 * sum(scaled.row_scales.shape[2] for scaled in terms)
+    roundings = 64.0 + 2 * sum(scaled.row_scales.shape[2] for scaled in terms)
     for side, width in enumerate(form.sizes[1:]):
         if not all(is_one_hot(scaled.term[side]) for scaled in terms):
             roundings += _roundings(width)

@@ -119,10 +119,11 @@ class ClippedGrad:
         mask = parse_mask(name, mask, size, self._padded_sizes)
         (losses, aux), sums = self._compute(params, batch, args, kwargs, mask, key)
         weights, structure = jax.tree.flatten(take(params, is_weight)[0])
-        grads = structure.unflatten(
+        marked = (
             Clipped(total, self._bounds.total, jnp.result_type(weight), len(weights))
             for total, weight in zip(sums, weights, strict=True)
         )
+        grads = jax.tree.unflatten(structure, marked)
         if self._with_value:
             return ((losses, aux) if self._has_aux else losses), grads
         return (grads, aux) if self._has_aux else grads

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optix_ops._dtypes import widen
-from optix_ops._optimizers._hyperparams import fraction, non_negative, scale_by_rate
+from optix_ops._hyperparams import fraction, non_negative, scale_by_rate
 from optix_ops._privacy._privatize import Mechanism
 from optix_ops._trees import is_weight, take
 

@@ -9,7 +9,7 @@ import optax
 
 from optix_ops._checks import check_number, leaf_name
 from optix_ops._clipped import Clipped
-from optix_ops._optimizers._hyperparams import non_negative
+from optix_ops._hyperparams import non_negative
 from optix_ops._privacy._clipping import Bounds
 from optix_ops._privacy._gradient_input import from_clipped, from_examples, shapes_of
 from optix_ops._privacy._keys import key_data, secret_key_data
@@ -27,7 +27,7 @@ class PrivatizeState(NamedTuple):
       sampling_rate: the most that any step was planned for, or 0 without a `PrivacyPlan`.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     key: jax.Array
     noise_multiplier: jax.Array
     sampling_rate: jax.Array
@@ -132,7 +132,7 @@ class Mechanism:
             ((total + scale.astype(z.real.dtype) * z) / self._batch_size).astype(dtype)
             for total, z, dtype in zip(sums.values, noise, sums.dtypes, strict=True)
         )
-        return structure.unflatten(noised), PrivatizeState(
+        return jax.tree.unflatten(structure, noised), PrivatizeState(
             count,
             jnp.asarray(state.key),
             jnp.minimum(state.noise_multiplier, jnp.float32(self._noise_multiplier)),

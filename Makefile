@@ -1,0 +1,22 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Further pip requirements, such as jax==0.10.2.
+PINS ?=
+
+.PHONY: demo test lint
+
+demo: $(VENV)/installed
+	$(VENV)/bin/python examples/private_images.py
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint]" $(PINS)
+	touch $@

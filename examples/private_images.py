@@ -1,0 +1,137 @@
+"""Trains an image classifier with DP-SGD in Flax.
+
+By default an MLP learns scikit-learn's digits. With `--data FOLDER`, the CNN of Tramer and Boneh
+(ICLR 2021) learns Fashion-MNIST or MNIST from IDX files, with their settings.
+"""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import image_data
+import jax
+import numpy as np
+import optax
+from flax.training.train_state import TrainState
+from tqdm import tqdm
+
+import optix_ops as ox
+
+
+class MLP(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(10)(nn.tanh(nn.Dense(64)(x.reshape(len(x), -1) - 0.3)))
+
+
+class CNN(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.max_pool(nn.tanh(nn.Conv(16, (8, 8), 2, padding=2)(x)), (2, 2))
+        x = nn.max_pool(nn.tanh(nn.Conv(32, (4, 4), 2, padding="VALID")(x)), (2, 2))
+        return nn.Dense(10)(nn.tanh(nn.Dense(32)(x.reshape(len(x), -1))))
+
+
+class Settings(NamedTuple):
+    model: nn.Module
+    batch_size: int
+    learning_rate: float
+    microbatch_size: int | None
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.data:
+        data, settings = image_data.idx_folder(args.data), Settings(CNN(), 2048, 4.0, 64)
+    else:
+        data, settings = image_data.digits(), Settings(MLP(), 250, 0.4, None)
+    model = settings.model
+    plan = ox.PrivacyPlan(
+        num_examples=len(data.train_y),
+        batch_size=settings.batch_size,
+        epochs=args.epochs,
+        clip_norm=0.1,
+        delta=1e-5,
+        epsilon=None if args.noise_multiplier else args.epsilon,
+        noise_multiplier=args.noise_multiplier,
+    )
+
+    def loss(params: Any, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits = model.apply(params, batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    grad = plan.clipped_grad(loss, microbatch_size=settings.microbatch_size)
+    tx = optax.chain(plan.privatize(args.key), optax.sgd(settings.learning_rate, momentum=0.9))
+
+    @jax.jit
+    def step(state: TrainState, batch: tuple[jax.Array, jax.Array], mask: jax.Array) -> TrainState:
+        return state.apply_gradients(grads=grad(state.params, batch, mask=mask))
+
+    @jax.jit
+    def accuracy(params: Any) -> jax.Array:
+        return (model.apply(params, data.test_x).argmax(1) == data.test_y).mean()
+
+    params = jax.jit(model.init)(jax.random.key(args.seed), data.train_x[:1])
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    state = state.replace(step=np.int32(0))
+    # Epsilon and test accuracy at evenly spaced steps. It is saved with the state.
+    marks = np.unique(np.linspace(0, plan.steps, 21, dtype=int)[1:]).tolist()
+    curve = np.full((len(marks), 2), np.nan)
+    if args.checkpoints:
+        import orbax.checkpoint as ocp
+
+        manager = ocp.CheckpointManager(
+            args.checkpoints.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=1)
+        )
+        if manager.latest_step() is not None:
+            state, curve = manager.restore(None, args=ocp.args.StandardRestore((state, curve)))
+
+    start = int(state.step)
+    with tqdm(plan.batches(state), initial=start, total=plan.steps, file=sys.stdout) as progress:
+        for number, (indices, mask) in enumerate(progress, start + 1):
+            state = step(state, (data.train_x[indices], data.train_y[indices]), mask)
+            if number in marks:
+                point = plan.epsilon_spent(state), float(accuracy(state.params))
+                curve[marks.index(number)] = point
+                progress.set_postfix_str("epsilon {:.2f}, test accuracy {:.1%}".format(*point))
+                if args.checkpoints:
+                    manager.save(number, args=ocp.args.StandardSave((state, curve)))
+                    manager.wait_until_finished()
+    print(f"Test accuracy after the last step: {accuracy(state.params):.2%}")
+    print(plan.report(state))
+    if args.plot:
+        plot(curve.tolist(), args.plot)
+
+
+def plot(curve: Sequence[Sequence[float]], path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([epsilon for epsilon, _ in curve], [100 * share for _, share in curve], marker=".")
+    axes.set(xlabel="Epsilon spent, at delta = 1e-5", ylabel="Test accuracy (%)")
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=130)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=pathlib.Path, help="a folder of the four IDX files")
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument("--epsilon", type=float, default=3.0)
+    budget.add_argument("--noise-multiplier", type=float, help="fix the noise, not epsilon")
+    parser.add_argument("--epochs", type=float, default=40)
+    parser.add_argument(
+        "--checkpoints", type=pathlib.Path, help="save here, and resume from here; keep it secret"
+    )
+    parser.add_argument("--plot", type=pathlib.Path, help="draw accuracy against epsilon here")
+    parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
+    parser.add_argument("--key", type=int, help="repeatable noise, which is then not private")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    main()
