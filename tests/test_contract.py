@@ -52,6 +52,8 @@ class Row:
         return optax.chain(self.make(), optax.scale(-0.05))
 
 
+PRIVATE = {"clip_norm": 2.0, "noise_multiplier": 0.125, "batch_size": BATCH_SIZE}
+CLIPPED_GRAD = functools.partial(ox.clipped_grad, clip_norm=2.0)
 OPTIMIZERS = [
     Row(ox.decayed_adagrad, {"learning_rate": 0.05, "decay": 0.9, "eps": 1e-3}),
     Row(ox.scale_by_decayed_adagrad, {"decay": 0.9, "eps": 1e-3}),
@@ -63,6 +65,9 @@ OPTIMIZERS = [
         functools.partial(ox.local_grad, workers=2),
     ),
     Row(ox.scale_by_dgc, {"momentum": 0.5}, {"sparsity": 0.5, "min_size": 8}),
+    Row(ox.privatize, PRIVATE, {"key": 0}, CLIPPED_GRAD),
+    Row(ox.dpsgd, PRIVATE | {"learning_rate": 0.05, "momentum": 0.5}, {"key": 0}, CLIPPED_GRAD),
+    Row(ox.dpadam, PRIVATE | {"learning_rate": 0.05, "b1": 0.5}, {"key": 0}, CLIPPED_GRAD),
 ]
 every_optimizer = pytest.mark.parametrize("row", OPTIMIZERS, ids=str)
 

@@ -1,0 +1,52 @@
+"""Clipping as its formula says it: a loop over examples, with norms and sums in NumPy float64."""
+
+import jax
+import numpy as np
+
+import optix_ops as ox
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def tokens(*shape, below):
+    return np.random.default_rng(shape).integers(below, size=shape, dtype=np.int32)
+
+
+def wide(x):
+    return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def norm(leaves):
+    return np.sqrt(sum(np.sum(np.abs(wide(x)) ** 2) for x in leaves))
+
+
+def each_gradient(loss, params, batch):
+    """For each example, the leaves of the gradient of its loss."""
+    grad = jax.jit(jax.grad(loss))
+    rows = range(len(jax.tree.leaves(batch)[0]))
+    examples = (jax.tree.map(lambda x, i=i: np.asarray(x)[i : i + 1], batch) for i in rows)
+    return [list(map(wide, jax.tree.leaves(grad(params, example)))) for example in examples]
+
+
+def clipped_sum(gradients, bound):
+    clipped = [[x * bound / max(norm(leaves), bound) for x in leaves] for leaves in gradients]
+    return [sum(column) for column in zip(*clipped, strict=True)]
+
+
+def assert_close(actual, expected, tolerance=1e-3):
+    """Each leaf is within `tolerance` of its own norm, unless it is rounding noise in the tree."""
+    floor = 1e-6 * norm(expected)
+    for i, (got, wanted) in enumerate(zip(jax.tree.leaves(actual), expected, strict=True)):
+        assert got.shape == wanted.shape
+        assert norm([wide(got) - wanted]) <= tolerance * norm([wanted]) + floor, f"leaf {i}"
+
+
+def check_against_loop(loss, params, batch, tolerance=1e-3, **options):
+    """Compares, at a bound that clips about half the examples, and returns each leaf's way."""
+    gradients = each_gradient(loss, params, batch)
+    bound = float(np.median([norm(leaves) for leaves in gradients])) or 1.0
+    grad = ox.clipped_grad(loss, bound, **options)
+    assert_close(jax.jit(grad)(params, batch), clipped_sum(gradients, bound), tolerance)
+    return {name: leaf.way for name, leaf in grad.explain(params, batch).leaves.items()}
