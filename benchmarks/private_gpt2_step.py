@@ -32,9 +32,7 @@ def main() -> None:
         theirs = transformers.AutoModelForCausalLM.from_pretrained(NAME)(torch.tensor(ids))
         theirs = theirs.logits.detach().numpy()
         error = np.abs(jax.jit(model.apply)(params, ids) - theirs).max()
-        print(
-            f"Logits, of up to {np.abs(theirs).max():.0f}, are within {error:.1e} of transformers'"
-        )
+        print(f"Logits of up to {np.abs(theirs).max():.0f} are within {error:.1e} of PyTorch's")
 
     def loss(params: Any, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
         logits = model.apply(params, batch[0])

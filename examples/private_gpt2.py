@@ -84,9 +84,7 @@ def main() -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "text", type=pathlib.Path, help="UTF-8, with blank lines between paragraphs"
-    )
+    parser.add_argument("text", type=pathlib.Path, help="UTF-8 paragraphs, parted by blank lines")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--epsilon", type=float, default=8.0)
     parser.add_argument("--steps", type=int, default=20)

@@ -46,10 +46,12 @@ class Row:
         return self.build(**self.numbers | self.options | changes)
 
     def descending(self):
-        """The optimizer, with a learning rate after it if it has none of its own."""
-        if "learning_rate" in self.numbers:
-            return self.make()
-        return optax.chain(self.make(), optax.scale(-0.05))
+        """The optimizer, with a learning rate after it if it has none of its own.
+
+        Noise is turned off, since it depends on the names that a framework gives its leaves.
+        """
+        tx = self.make(**{name: 0.0 for name in self.numbers if name == "noise_multiplier"})
+        return tx if "learning_rate" in self.numbers else optax.chain(tx, optax.scale(-0.05))
 
 
 PRIVATE = {"clip_norm": 2.0, "noise_multiplier": 0.125, "batch_size": BATCH_SIZE}
@@ -67,7 +69,7 @@ OPTIMIZERS = [
     Row(ox.scale_by_dgc, {"momentum": 0.5}, {"sparsity": 0.5, "min_size": 8}),
     Row(ox.privatize, PRIVATE, {"key": 0}, CLIPPED_GRAD),
     Row(ox.dpsgd, PRIVATE | {"learning_rate": 0.05, "momentum": 0.5}, {"key": 0}, CLIPPED_GRAD),
-    Row(ox.dpadam, PRIVATE | {"learning_rate": 0.05, "b1": 0.5}, {"key": 0}, CLIPPED_GRAD),
+    Row(ox.dpadam, PRIVATE | {"learning_rate": 0.05, "b2": 0.75}, {"key": 0}, CLIPPED_GRAD),
 ]
 every_optimizer = pytest.mark.parametrize("row", OPTIMIZERS, ids=str)
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
+from optix_ops._per_example._substitutes import replay
+
 
 @dataclasses.dataclass(eq=False)
 class Value:
@@ -63,7 +65,7 @@ class Loop(Step):
     """A `lax.scan`. It computes only what is needed, and can stack any value of its body."""
 
     def __init__(self, eqn: core.JaxprEqn, inputs: list[Value]) -> None:
-        super().__init__("scan", eqn.params, inputs, _replay(eqn), bool(eqn.effects))
+        super().__init__("scan", eqn.params, inputs, replay(eqn), bool(eqn.effects))
         body = eqn.params["jaxpr"]
         # JAX versions spell the counts differently, but only sliced operands lose an axis.
         carried = _count_unsliced(eqn.outvars, body.jaxpr.outvars)
@@ -174,7 +176,7 @@ def _inline_equation(eqn: core.JaxprEqn, inputs: list[Value], steps: list[Step])
     if name == "scan":
         step: Step = Loop(eqn, inputs)
     else:
-        step = Step(name, params, inputs, _replay(eqn), bool(eqn.effects))
+        step = Step(name, params, inputs, replay(eqn), bool(eqn.effects))
         for var in eqn.outvars:
             step.add_output(var.aval)
     steps.append(step)
@@ -187,15 +189,6 @@ def _behind_barrier(inputs: list[Value], steps: list[Step]) -> list[Value]:
     steps.append(Step("barrier", {}, arrays, lambda *xs: jax.lax.optimization_barrier(xs)))
     hidden = {x: steps[-1].add_output(x.aval) for x in arrays}
     return [hidden.get(x, x) for x in inputs]
-
-
-def _replay(eqn: core.JaxprEqn) -> Callable[..., Sequence[Any]]:
-    def apply(*arrays: Any) -> Sequence[Any]:
-        with eqn.ctx.manager:
-            result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-        return result if eqn.primitive.multiple_results else [result]
-
-    return apply
 
 
 def _count_unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:

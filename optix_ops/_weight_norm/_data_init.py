@@ -10,8 +10,9 @@ from jax.extend.core import JaxprEqn
 
 from optix_ops._checks import is_traced, leaf_name
 from optix_ops._dtypes import widen
+from optix_ops._equations import bind
 from optix_ops._weight_norm import _program
-from optix_ops._weight_norm._layers import Bias, LayerFinder, Product
+from optix_ops._weight_norm._layers import Bias, LayerFinder, Product, shape_of
 from optix_ops._weight_norm._reparameterize import WeightNormed, norm_axes, split_array, weight_norm
 from optix_ops._weight_norm._selection import is_array, is_pair, select
 from optix_ops._weight_norm._split import merge_weight_norm
@@ -130,7 +131,7 @@ def _find_layers(
                 "inputs. Split it with its output features as feature_axes (mostly -1 in Flax "
                 "and Haiku, 0 in Equinox), or leave it out with where."
             )
-        if product and 0 in product.route.end.outvars[0].aval.shape:
+        if product and 0 in shape_of(product.route.end.outvars[0]):
             raise ValueError(f"{subject} is given an empty batch. Pass more than one example.")
     unclaimed = [name for n, name in enumerate(names) if n not in biases]
     for layer in layers:
@@ -158,19 +159,17 @@ def _standardize(
     by_eqn = {id(layer.product.route.end): layer for layer in layers}
     changes: dict[int, Any] = {}
 
-    def evaluate(eqn: JaxprEqn, inputs: list[Any]) -> Any:
+    def evaluate(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         if id(eqn) not in by_eqn:
-            return _program.bind(eqn, inputs)
+            return bind(eqn, inputs)
         weight, (route, data_axes, g_index), bias = by_eqn[id(eqn)]
         v, old_g = params[weight]
 
         def product_with(g: jax.Array) -> jax.Array:
             w = weight_norm(v, g)
             for step in route.steps:
-                w = _program.bind(step, [w])
-            return _program.bind(
-                eqn, [w if i == route.operand else x for i, x in enumerate(inputs)]
-            )
+                [w] = bind(step, [w])
+            return bind(eqn, [w if i == route.operand else x for i, x in enumerate(inputs)])[0]
 
         t = widen(product_with(jnp.ones_like(old_g)))
         g = _unit_variance(_flat(t.mean(data_axes)), _flat(t.var(data_axes)), g_index, old_g)
@@ -178,10 +177,10 @@ def _standardize(
         # Not g*t: in half precision the model's weights round differently, which moves the mean.
         result = product_with(g)
         if bias is None:
-            return result
+            return [result]
         shift = -widen(result).mean(data_axes, keepdims=True)
         changes[bias.argument] = _with_entries(params[bias.argument], bias.entries, shift)
-        return result + shift.astype(result.dtype)
+        return [result + shift.astype(result.dtype)]
 
     # The shift stands in for the bias, so the program's own addition must add nothing.
     biases = {layer.bias.argument for layer in layers if layer.bias}

@@ -88,8 +88,8 @@ class LayerFinder:
         if axes is None:
             return None
         in_weight, in_result = axes
-        index = route.carry(np.broadcast_to(_arange(g_shape), _shape(self._arguments[argument])))
-        shape = _shape(route.end.outvars[0])
+        index = route.carry(np.broadcast_to(_arange(g_shape), shape_of(self._arguments[argument])))
+        shape = shape_of(route.end.outvars[0])
         features = math.prod(shape[axis] for axis in in_result)
         rows = np.moveaxis(index, in_weight, range(len(in_weight))).reshape(features, -1)
         data_axes = tuple(axis for axis in range(len(shape)) if axis not in in_result)
@@ -101,10 +101,10 @@ class LayerFinder:
         route = self._follow(result)
         if route is None or route.end.primitive.name != "add":
             return None
-        shape = _shape(result)
+        shape = shape_of(result)
         one_row = tuple(1 if axis in product.data_axes else n for axis, n in enumerate(shape))
         for argument, bias_route in self._arguments_of(route.end):
-            bias_shape = _shape(self._arguments[argument])
+            bias_shape = shape_of(self._arguments[argument])
             features, entries = np.broadcast_arrays(
                 route.carry(np.broadcast_to(_arange(one_row), shape)),
                 bias_route.carry(_arange(bias_shape)),
@@ -146,12 +146,12 @@ def _feature_axes(eqn: JaxprEqn, operand: int) -> tuple[list[int], list[int]] | 
         return None
     # The result has the batch axes, then the left operand's free axes, then the right's.
     contracted, batch = (list(pair[operand]) for pair in eqn.params["dimension_numbers"])
-    free = [a for a in range(len(_shape(eqn.invars[operand]))) if a not in contracted + batch]
-    start = len(batch) if operand == 0 else len(_shape(eqn.outvars[0])) - len(free)
+    free = [a for a in range(len(shape_of(eqn.invars[operand]))) if a not in contracted + batch]
+    start = len(batch) if operand == 0 else len(shape_of(eqn.outvars[0])) - len(free)
     return batch + free, [*range(len(batch)), *range(start, start + len(free))]
 
 
-def _shape(atom: Any) -> tuple[int, ...]:
+def shape_of(atom: Any) -> tuple[int, ...]:
     return atom.aval.shape
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from optix_ops._equations import bind
+
 # The parameter under which each kind of call keeps its body.
 _BODIES = {
     "jit": "jaxpr",
@@ -25,19 +27,13 @@ def trace(function: Callable[..., object], *args: Any) -> ClosedJaxpr:
     return jax.make_jaxpr(lambda *args: run(nested.jaxpr, nested.consts, args))(*args)
 
 
-def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> Any:
-    """The result of one equation."""
-    with eqn.ctx.manager:
-        return eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-
-
 def run(
     jaxpr: Any,
     consts: Sequence[Any],
     args: Sequence[Any],
-    evaluate: Callable[[JaxprEqn, list[Any]], Any] = bind,
+    evaluate: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind,
 ) -> list[Any]:
-    """The outputs of `jaxpr`, with each equation's result given by `evaluate(eqn, inputs)`."""
+    """The outputs of `jaxpr`, with each equation's results given by `evaluate(eqn, inputs)`."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atom: Any) -> Any:
@@ -45,13 +41,13 @@ def run(
 
     for eqn in jaxpr.eqns:
         inputs = [read(atom) for atom in eqn.invars]
+        results: Sequence[Any]
         if eqn.primitive.name in _BODIES:
             body = eqn.params[_BODIES[eqn.primitive.name]]
             if not isinstance(body, ClosedJaxpr):
                 body = ClosedJaxpr(body, ())
             results = run(body.jaxpr, body.consts, inputs, evaluate)
         else:
-            result = evaluate(eqn, inputs)
-            results = result if eqn.primitive.multiple_results else [result]
+            results = evaluate(eqn, inputs)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]

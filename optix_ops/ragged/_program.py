@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from optix_ops._equations import bind
+
 Known = dict[core.Var, Any]
 
 
@@ -49,9 +51,7 @@ def apply(eqn: core.JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     """One equation's results."""
     if eqn.primitive is core.primitives.jit_p:
         return _call(eqn.params["jaxpr"], args)
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
+    return bind(eqn, args)
 
 
 def run(

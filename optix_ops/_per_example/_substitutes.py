@@ -1,0 +1,66 @@
+"""Steps that are replayed in another form, since XLA's CPU code for them is slow here."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from optix_ops._equations import bind
+
+_LARGEST_WINDOW = 9
+
+
+def replay(eqn: JaxprEqn) -> Callable[..., Sequence[Any]]:
+    """A function from the equation's inputs to its results."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "conv_general_dilated":
+        return functools.partial(_features_last, eqn)
+    if (
+        name == "select_and_scatter_add"
+        and params["select_prim"] is jax.lax.ge_p
+        and math.prod(params["window_dimensions"]) <= _LARGEST_WINDOW
+    ):
+        return functools.partial(_max_pool_gradient, params)
+    return lambda *arrays: bind(eqn, arrays)
+
+
+def _features_last(eqn: JaxprEqn, inputs: Any, kernel: Any) -> list[jax.Array]:
+    """Inside a loop, as over microbatches, any other layout is some 20 times slower."""
+    rank = inputs.ndim
+    image, taps = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    old, new = eqn.params["dimension_numbers"], jax.lax.ConvDimensionNumbers(image, taps, image)
+    operands = jnp.moveaxis(inputs, old[0], image), jnp.moveaxis(kernel, old[1], taps)
+    [result] = bind(eqn.replace(params=eqn.params | {"dimension_numbers": new}), operands)
+    return [jnp.moveaxis(result, image, old[2])]
+
+
+def _max_pool_gradient(params: Mapping[str, Any], cotangent: Any, inputs: Any) -> list[jax.Array]:
+    """Gives each window's cotangent to the first of its largest inputs, entry by entry.
+
+    XLA's own keeps an index array for every axis, and mapping over examples adds an axis. That
+    costs more than all the clipping of a small convolutional network.
+    """
+    strides, padding = np.array(params["window_strides"]), np.array(params["padding"])
+    padded = _pad(inputs, -np.inf, *padding.T, 0)
+    span = np.maximum((np.array(cotangent.shape) - 1) * strides + 1, 0)
+    offsets = list(map(np.array, np.ndindex(params["window_dimensions"])))
+    taps = [jax.lax.slice(padded, *(x.tolist() for x in (o, o + span, strides))) for o in offsets]
+    best, winner = taps[0], jnp.zeros(cotangent.shape, np.int32)
+    for i, tap in enumerate(taps[1:], 1):
+        best, winner = jnp.where(best >= tap, best, tap), jnp.where(best >= tap, winner, i)
+    total = jnp.zeros_like(inputs)
+    for i, offset in enumerate(offsets):
+        low = offset - padding[:, 0]
+        high = np.array(inputs.shape) - span - low
+        total += _pad(jnp.where(winner == i, cotangent, 0), 0, low, high, strides - 1)
+    return [total]
+
+
+def _pad(x: jax.Array, value: float, *amounts: Any) -> jax.Array:
+    config = np.stack(np.broadcast_arrays(*amounts), 1).tolist()
+    return jax.lax.pad(x, np.array(value, x.dtype), list(map(tuple, config)))

@@ -1,0 +1,92 @@
+import gzip
+import json
+import pathlib
+import re
+import runpy
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from tests.privacy.reference import normal
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return run
+
+
+def accuracy(output):
+    return float(re.search(r"after the last step: ([\d.]+)%", output)[1])
+
+
+def test_the_demo_learns_the_digits(run):
+    output = run("private_images.py", "--epochs", 20, "--key", 0)
+    assert accuracy(output) > 85
+    assert "epsilon = 2.99" in output
+
+
+def test_the_haiku_example_learns_the_digits(run):
+    assert accuracy(run("private_haiku.py")) > 80  # It varies with the secret noise, around 92.
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+def test_the_cnn_reads_idx_files_resumes_and_plots(run, tmp_path, monkeypatch):
+    for split, size in [("train", 2048), ("t10k", 64)]:
+        labels = np.arange(size, dtype=np.uint8) % 2
+        images = np.broadcast_to(255 * labels[:, None, None], (size, 28, 28))
+        for name, x in [("images-idx3", images), ("labels-idx1", labels)]:
+            header = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">i4").tobytes()
+            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + x.tobytes()))
+    arguments = ["--data", tmp_path, "--epochs", 2, "--noise-multiplier", 2, "--key", 0]
+    arguments += ["--checkpoints", tmp_path / "saved", "--plot", tmp_path / "curve.png"]
+
+    def interrupt(progress, text):
+        if "epsilon" in text and (tmp_path / "saved" / "1").exists():
+            raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr("tqdm.tqdm.set_postfix_str", interrupt)
+        run("private_images.py", *arguments)
+    output = run("private_images.py", *arguments)
+    assert "0/2" not in output
+    assert "2 steps on 2048 examples" in output
+    assert accuracy(output) == 100
+    assert (tmp_path / "curve.png").stat().st_size
+
+
+def test_a_tiny_gpt2_from_a_folder_is_fine_tuned(run, tmp_path):
+    import gpt2
+    import safetensors.numpy
+    import tokenizers
+
+    config = {"vocab_size": 8, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = jax.eval_shape(gpt2.GPT2(**config).init, jax.random.key(0), np.zeros((1, 1), int))
+    weights = {
+        ".".join(["transformer", *keys[1:-1], gpt2.STORED_AS[keys[-1]]]): normal(*x.shape) / 4
+        for keys, x in gpt2.flatten_dict(shapes).items()
+    }
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    words = {word: i for i, word in enumerate(["?", "the", "noise", "hides"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    text = tmp_path / "text.txt"
+    text.write_text("".join(f"the noise\r\nhides {i}\r\n\r\n" for i in range(200)))
+    arguments = ["--model", tmp_path, "--length", 6, "--learning-rate", 0.03, "--epsilon", 3]
+    output = run("private_gpt2.py", text, *arguments, "--output", tmp_path / "tuned")
+    before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", output))
+    assert after < 0.9 * before
+    assert "on 180 examples" in output
+    assert (tmp_path / "tuned").stat().st_size

@@ -1,0 +1,67 @@
+"""The checkpoints that must keep opening. `python -m tests.stored.cases` saves those that are new.
+
+A saved file never changes. If a state must change, migrate the old file in the test.
+"""
+
+import pathlib
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optix_ops as ox
+
+FOLDER = pathlib.Path(__file__).parent
+PARAMS = {"b": np.float32([[0.5, -1, 0, 2]]), "w": np.float32(np.arange(12).reshape(3, 4) / 6 - 1)}
+X = np.float32(np.arange(12).reshape(4, 3) % 5 - 2)
+PLAN = ox.PrivacyPlan(
+    num_examples=40, batch_size=4, clip_norm=1.0, delta=1e-5, noise_multiplier=2.0, steps=9
+)
+COMPRESSION = {"sparsity": (0.5, 0.75), "rampup_steps": 4, "min_size": 8}
+
+
+def loss(params, x):
+    return jnp.mean(jnp.sin(x @ params["w"] + params["b"]))
+
+
+def split_loss(split, x):
+    return loss(ox.merge_weight_norm(split), x)
+
+
+CLIPPED = ox.clipped_grad(loss, 1.0)
+CASES = {
+    "decayed_adagrad": (ox.decayed_adagrad(optax.linear_schedule(0.1, 0, 9)), jax.grad(loss)),
+    "scale_by_decayed_adagrad": (ox.scale_by_decayed_adagrad(), jax.grad(loss)),
+    "heavy_ball": (ox.heavy_ball(0.1, 0.9, 0.01), jax.grad(loss)),
+    "dgc_momentum": (ox.dgc_momentum(0.1, workers=2, **COMPRESSION), ox.local_grad(loss, 2)),
+    "scale_by_dgc": (ox.scale_by_dgc(**COMPRESSION), jax.grad(loss)),
+    "privatize": (PLAN.privatize(), CLIPPED),
+    "dpsgd": (ox.dpsgd(0.1, 1.0, 2.0, 4, momentum=0.9), CLIPPED),
+    "dpadam": (ox.dpadam(0.1, 1.0, 2.0, 4), CLIPPED),
+    "split_weight_norm": (ox.heavy_ball(0.1, 0.9), jax.grad(split_loss)),
+}
+
+
+def start(name):
+    params = PARAMS
+    if name == "split_weight_norm":
+        params = ox.split_weight_norm(params, {"b": False, "w": True})
+    return {"params": params, "state": CASES[name][0].init(params)}
+
+
+@jax.jit(static_argnums=0)
+def step(name, run):
+    tx, grad = CASES[name]
+    updates, state = tx.update(grad(run["params"], X), run["state"], run["params"])
+    return {"params": optax.apply_updates(run["params"], updates), "state": state}
+
+
+if __name__ == "__main__":
+    for name in CASES:
+        if not (path := FOLDER / f"{name}.msgpack").exists():
+            saved = step(name, step(name, start(name)))
+            path.write_bytes(
+                flax.serialization.to_bytes({"saved": saved, "next": step(name, saved)})
+            )
