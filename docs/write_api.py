@@ -2,6 +2,7 @@
 
 import inspect
 import pathlib
+import re
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,9 @@ def public(owner: Any = optix_ops, prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + name, member
             if inspect.isclass(member):
                 yield from public(member, f"{prefix}{name}.")
-        elif name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
+        elif (inspect.isfunction(member) or isinstance(member, property)) and not (
+            name.startswith(("_", "tree_"))
+        ):
             yield prefix + name, member
 
 
@@ -35,7 +38,7 @@ def signature(member: Any) -> str:
         return ""
     parameters = inspect.signature(member).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(bare))
+    return re.sub("<function .*? at .*?>", "...", str(inspect.Signature(bare)))
 
 
 def page() -> str:

@@ -66,8 +66,5 @@ def load(name: str) -> tuple[GPT2, Any, Any]:
         keys: jnp.asarray(stored[".".join([*keys[1:-1], STORED_AS[keys[-1]]])])
         for keys in flatten_dict(shapes)
     }
-    return (
-        model,
-        unflatten_dict(params),
-        tokenizers.Tokenizer.from_file(str(path("tokenizer.json"))),
-    )
+    tokenizer = tokenizers.Tokenizer.from_file(str(path("tokenizer.json")))
+    return model, unflatten_dict(params), tokenizer

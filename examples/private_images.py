@@ -76,7 +76,6 @@ def main() -> None:
 
     params = jax.jit(model.init)(jax.random.key(args.seed), data.train_x[:1])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    state = state.replace(step=np.int32(0))
     # Epsilon and test accuracy at evenly spaced steps. It is saved with the state.
     marks = np.unique(np.linspace(0, plan.steps, 21, dtype=int)[1:]).tolist()
     curve = np.full((len(marks), 2), np.nan)

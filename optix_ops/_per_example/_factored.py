@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,9 +59,18 @@ def _scale_rows(term: Term) -> _Scaled:
         if not is_one_hot(x):
             scale = scale_of(x, [3])
             scales.append(scale[..., 0])
-            x = divided(x, scale)
+            x = _finite_ratio(x, scale)
         factors.append(x)
     return _Scaled(Term(*factors), functools.reduce(jnp.multiply, scales))
+
+
+def _finite_ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`x / scale`. NaN and infinity become a number whose square is infinite, but which 0 cancels.
+
+    XLA does not repeat a division, so the norms and the sums share one copy of the result.
+    """
+    finite, huge = jnp.isfinite(x), 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 4)
+    return jnp.where(finite, x, huge) / jnp.where(finite & (scale > 0), scale, 1)
 
 
 def _squares_of_one_row(scaled: _Scaled) -> jax.Array:
@@ -90,7 +99,7 @@ def _squares(terms: Sequence[_Scaled], form: Form) -> jax.Array:
     for side, width in enumerate(form.sizes[1:]):
         if not all(is_one_hot(scaled.term[side]) for scaled in terms):
             roundings += _roundings(width)
-    frobenius = jnp.sqrt(left_squares) * jnp.sqrt(right_squares)
+    frobenius = jnp.sqrt(left_squares * right_squares)
     return (inner + roundings * jnp.finfo(inner.dtype).epsneg * frobenius).sum(0)
 
 
@@ -104,15 +113,20 @@ def _gram(x: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
         pick = jax.vmap(jax.vmap(lambda rows, i: rows.at[:, i].get(mode="promise_in_bounds")))
         return pick(x, y[..., 0]) * weights
     if x.shape[3] <= _LONGEST_SUM:
-        return jnp.einsum("gbsw,gbtw->gbst", x, y, precision="highest") * weights
+        return _row_products(x, y) * weights
+
     # Short sums keep the margin small. Weighting each one stops XLA from joining them again.
-    chunks = jnp.einsum("gbcsw,gbctw->gbcst", _chunked(x), _chunked(y), precision="highest")
-    return (chunks * weights[:, :, None]).sum(2)
+    def add_chunk(i: Any, total: jax.Array) -> jax.Array:
+        chunks = (jax.lax.dynamic_slice_in_dim(z, i * _CHUNK, _CHUNK, 3) for z in (x, y))
+        return total + _row_products(*chunks) * weights
+
+    count = (x.shape[3] - 1) // _CHUNK
+    last = _row_products(x[..., count * _CHUNK :], y[..., count * _CHUNK :]) * weights
+    return jax.lax.fori_loop(0, count, add_chunk, last)
 
 
-def _chunked(x: jax.Array) -> jax.Array:
-    x = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % _CHUNK)])
-    return x.reshape(*x.shape[:3], x.shape[3] // _CHUNK, _CHUNK).swapaxes(2, 3)
+def _row_products(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.einsum("gbsw,gbtw->gbst", x, y, precision="highest")
 
 
 def _roundings(width: int) -> float:
@@ -128,12 +142,11 @@ def _weighted_sum(terms: Sequence[_Scaled], factor: jax.Array, form: Form) -> ja
     """One product over the rows of all examples, as in a step that does not clip."""
     joined = []
     for (left, right), row_scales in terms:
-        weights = (row_scales * factor[None, :, None]).astype(row_scales.dtype)[..., None]
+        weights = jnp.where(factor[None, :, None] > 0, row_scales * factor[None, :, None], 0)
+        weights = weights.astype(row_scales.dtype)[..., None]
         if is_one_hot(left) or (right.shape[3] < left.shape[3] and not is_one_hot(right)):
             right = right * weights
         else:
             left = left * weights
-        # A weight of 0 would leave a NaN in place.
-        kept = (jnp.where(factor[None, :, None, None] > 0, x, 0) for x in (left, right))
-        joined.append(Term(*(jax.lax.collapse(x, 1, 3) for x in kept)))
+        joined.append(Term(*(jax.lax.collapse(x, 1, 3) for x in (left, right))))
     return form.multiply(joined)

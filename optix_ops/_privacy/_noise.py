@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import threefry_2x32
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = np.uint32(0x1BD11BDA)
@@ -44,32 +43,30 @@ def gaussian_like(
     They depend on the leaves' names, so that one key used on two parts of a model, as under
     `optax.partition`, does not give both the same noise.
     """
-    label = np.frombuffer(hashlib.shake_256(repr(list(names)).encode()).digest(8), "<u4")
     parts = [[x.real, x.imag] if jnp.iscomplexobj(x) else [x] for x in leaves]
-    drawn = iter(_draw(key, label, step.astype(np.uint32), list(itertools.chain(*parts))))
+    real = list(itertools.chain(*parts))
+    digest = hashlib.shake_256(repr(list(names)).encode()).digest(8 * len(real))
+    labels = np.frombuffer(digest, "<u4").reshape(-1, 2)
+    drawn = iter(_draw(key, labels, step.astype(np.uint32), real))
     return [next(drawn) if len(part) == 1 else next(drawn) + 1j * next(drawn) for part in parts]
 
 
 @jax.jit
 def _draw(
-    key: jax.Array, label: jax.Array, step: jax.Array, leaves: list[jax.Array]
+    key: jax.Array, labels: jax.Array, step: jax.Array, leaves: list[jax.Array]
 ) -> list[jax.Array]:
-    """The entries are numbered through each pool, and each pool has a key of its own."""
-    pools = _pools(leaves)
-    steps, indices = jnp.full(len(pools), step), jnp.arange(len(pools), dtype=np.uint32)
-    # JAX's own rolled loop compiles faster, and will do for a few words.
-    keys = threefry_2x32(key ^ label, jnp.stack([steps, indices]))
+    """Encrypts each entry's number in its pool, and the step, under the pool's own key."""
     noise = {}
-    for pool, pool_key in zip(pools, keys.T, strict=True):
-        sizes = [leaves[i].size for i in pool]
+    for pool in _pools(leaves):
+        sizes, pool_key = [leaves[i].size for i in pool], key ^ labels[pool[0]]
         # One draw compiles faster than many, but only a leaf's own can be sharded as it is.
         if len(pool) > 1 and all(jax.typeof(leaves[i]).sharding.mesh.empty for i in pool):
-            drawn = _gaussian(pool_key, 0, jnp.zeros(sum(sizes), np.float32))
+            drawn = _gaussian(pool_key, step, 0, jnp.zeros(sum(sizes), np.float32))
             for i, piece in zip(pool, jax.lax.split(drawn, sizes), strict=True):
                 noise[i] = piece.reshape(leaves[i].shape)
         else:
             for i, first in zip(pool, itertools.accumulate(sizes, initial=0), strict=False):
-                noise[i] = _gaussian(pool_key, first, leaves[i])
+                noise[i] = _gaussian(pool_key, step, first, leaves[i])
     return [noise[i] for i in range(len(leaves))]
 
 
@@ -89,12 +86,13 @@ def _pools(leaves: Sequence[jax.Array]) -> list[list[int]]:
     return pools
 
 
-def _gaussian(key: jax.Array, first: int, like: jax.Array) -> jax.Array:
+def _gaussian(key: jax.Array, step: jax.Array, first: int, like: jax.Array) -> jax.Array:
     low, high = _counters(like)
-    radius_bits, angle_bits = threefry(key, low + np.uint32(first), high)
+    # Past 2**32 entries the counter is full, and the key changes.
+    radius_bits, angle_bits = threefry((key[0], key[1] ^ high), low + np.uint32(first), step)
     uniform = (radius_bits.astype(like.dtype) + 0.5) * 2.0**-32
     turn = jax.lax.bitcast_convert_type(angle_bits, jnp.int32).astype(like.dtype) + 0.5
-    return jnp.sqrt(-2 * jnp.log(uniform)) * _sine(turn * (math.pi * 2.0**-32))
+    return _times_sine(jnp.sqrt(-2 * jnp.log(uniform)), turn * (math.pi * 2.0**-32))
 
 
 def _counters(like: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -108,9 +106,13 @@ def _counters(like: jax.Array) -> tuple[jax.Array, jax.Array]:
     return words[0], words[1]
 
 
-def _sine(x: jax.Array) -> jax.Array:
-    """Within 6e-8 on [-pi/2, pi/2]. XLA's own sine is not vectorized on a CPU."""
-    series = jnp.ones_like(x)
-    for n in (10, 8, 6, 4, 2):
-        series = 1 - series * (x * x) * (1 / (n * (n + 1)))
-    return x * series
+def _times_sine(radius: jax.Array, x: jax.Array) -> jax.Array:
+    """`radius * sin(x)` on [-pi/2, pi/2], by the [7/6] Pade approximant, which is within 1e-9.
+
+    XLA's own sine is not vectorized on a CPU. And XLA does not repeat a division, so ending in one
+    keeps it from running the cipher again for each use of the noise.
+    """
+    y = x * x
+    above = 1 + y * (-29593 / 207636 + y * (34911 / 7613320 - y * (479249 / 11511339840)))
+    below = 1 + y * (1671 / 69212 + y * (97 / 351384 + y * (2623 / 1644477120)))
+    return radius * x * above / below

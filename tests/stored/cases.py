@@ -62,6 +62,5 @@ if __name__ == "__main__":
     for name in CASES:
         if not (path := FOLDER / f"{name}.msgpack").exists():
             saved = step(name, step(name, start(name)))
-            path.write_bytes(
-                flax.serialization.to_bytes({"saved": saved, "next": step(name, saved)})
-            )
+            both = {"saved": saved, "next": step(name, saved)}
+            path.write_bytes(flax.serialization.to_bytes(both))
