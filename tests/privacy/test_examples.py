@@ -18,6 +18,7 @@ EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 def run(monkeypatch, capsys):
     def run(script, *arguments):
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        capsys.readouterr()
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         return capsys.readouterr().out
 
