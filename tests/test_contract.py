@@ -189,11 +189,7 @@ def test_scan_inside_vmap(row):
 
 @every_optimizer
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_sharded_parameters(row, axis_type, request):
-    if "workers" in row.options and axis_type == AxisType.Explicit:
-        reason = "Simulated workers use psum under vmap, which fails in an explicit mesh."
-        broken = jax.__version_info__ >= (0, 12, 2)
-        request.applymarker(pytest.mark.xfail(broken, reason=reason, raises=ValueError))
+def test_sharded_parameters(row, axis_type):
     tx, mesh = row.make(), jax.make_mesh((4,), ("model",), (axis_type,))
     specs = {"w": PartitionSpec(None, "model"), "b": PartitionSpec("model")}
     params = jax.device_put(PARAMS, {name: NamedSharding(mesh, s) for name, s in specs.items()})

@@ -112,7 +112,9 @@ class Workers:
 
     def sum(self, x: jax.Array) -> jax.Array:
         """Within `map`: the sum over workers."""
-        return x if self.axis_name is None else lax.psum(x, self.axis_name)
+        if self.mesh is None:  # Under vmap and an explicit mesh, psum fails in jax 0.12.2.
+            return self.gather(x).sum(0, x.dtype)
+        return lax.psum(x, self.axis_name)
 
     def gather(self, x: jax.Array) -> jax.Array:
         """Within `map`: every worker's `x`, stacked."""

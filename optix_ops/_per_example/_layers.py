@@ -1,5 +1,6 @@
 """The steps in which a layer's gradient is made, each as a product of two factors."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -22,6 +23,47 @@ def matrix_product(step: Step) -> Product:
     layout += [axis for axis in left_axes if axis not in right_axes]
     layout += [axis for axis in right_axes if axis not in left_axes]
     return Product(Factor((left,), left_axes), Factor((right,), tuple(right_axes)), _each(layout))
+
+
+def absorbed(step: Step, side: int, inner: Product) -> Product:
+    """`dot_general` of the product `inner`, at `side`, with an array that joins one factor.
+
+    That turns `(x^T d) b^T`, the gradient of `a` in `x @ (w + a @ b)`, into `x^T (d b^T)`.
+    """
+    (other,) = _real(step.inputs[1 - side])
+    summed, batch = step.params["dimension_numbers"]
+    own_paired, other_paired = ((*summed[i], *batch[i]) for i in (side, 1 - side))
+    dimensions = list(_each(new_axes(other.shape)))
+    for i, j in zip(own_paired, other_paired, strict=True):
+        dimensions[j] = tuple(axis for axis in inner.layout[i] if axis.size > 1)
+    other_axes = [axis for dimension in dimensions for axis in dimension]
+    if inner.left.one_hot in other_axes:
+        raise NoProduct("the rows of a table are mixed before they are looked up")
+    gone = {axis for j in summed[1 - side] for axis in dimensions[j]}
+
+    def joined(factor: Factor, partner: Factor) -> Factor | None:
+        if factor.one_hot or not gone <= set(factor.axes) - set(partner.axes):
+            return None
+        known = list(dict.fromkeys((*factor.axes, *other_axes)))
+        kept = tuple(axis for axis in known if axis not in gone)
+        first, second, result = (list(map(known.index, x)) for x in (factor.axes, other_axes, kept))
+
+        def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
+            y = widen(y).reshape([axis.size for axis in other_axes])
+            return jnp.einsum(x, first, y, second, result)
+
+        return dataclasses.replace(factor.then(multiply, other), axes=kept)
+
+    right = joined(inner.right, inner.left)
+    left = inner.left if right else joined(inner.left, inner.right)
+    if not left:
+        raise NoProduct("it is summed over both factors of another product")
+    free = [
+        [axes for i, axes in enumerate(inner.layout) if i not in own_paired],
+        [axes for j, axes in enumerate(dimensions) if j not in other_paired],
+    ]
+    layout = (*(inner.layout[i] for i in batch[side]), *free[side], *free[1 - side])
+    return Product(left, right or inner.right, layout, slow_as_written=True)
 
 
 def convolution(step: Step) -> Product:

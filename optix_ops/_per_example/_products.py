@@ -75,6 +75,10 @@ class Product:
     # Whether the program's own steps, mapped over a batch, are slower than one matrix product.
     slow_as_written: bool = False
 
+    @property
+    def entries(self) -> int:
+        return size_of(self.left.axes) + size_of(self.right.axes)
+
     def laid_out(self, layout: Iterable[Axes]) -> "Product":
         return dataclasses.replace(self, layout=tuple(layout))
 

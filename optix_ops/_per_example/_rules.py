@@ -4,6 +4,7 @@ A rule takes the step that makes a value, and that value. It returns products wh
 value, or raises `NoProduct`, in which case the value is computed for each example.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -73,7 +74,15 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 @_rule("dot_general")
 def _dot(step: Step, value: Value) -> list[Product]:
-    return [_layers.matrix_product(step)]
+    direct = _layers.matrix_product(step)
+    for side, operand in enumerate(step.inputs):
+        # Only a larger operand is worth avoiding, and that also ends the recursion.
+        if math.prod(operand.shape) > math.prod(value.shape):
+            with contextlib.suppress(NoProduct):
+                found = [_layers.absorbed(step, side, inner) for inner in products(operand)]
+                if 2 * sum(product.entries for product in found) < direct.entries:
+                    return found
+    return [direct]
 
 
 @_rule("conv_general_dilated")

@@ -45,7 +45,8 @@ class Form:
         if dense:  # There is at most one term of each kind.
             result = jnp.einsum("gta,gtb->gab", *dense[0], precision="highest")
         else:
-            result = jnp.zeros(self.sizes, jnp.result_type(*terms[0]))
+            left, right = terms[0]
+            result = jnp.zeros(self.sizes, (right if is_one_hot(left) else left).dtype)
         for left, right in terms:
             if is_one_hot(left):
                 result = jax.vmap(_add_rows)(result, left, right)
@@ -76,9 +77,7 @@ class Terms:
         self.sources = [x for p in products for x in p.left.sources + p.right.sources]
         self.slow_as_written = any(p.slow_as_written for p in products)
         self.rows = sum(size_of(left.dimensions[1]) for left, _ in self._pairs)
-        self.entries = sum(
-            size_of(itertools.chain(*side.dimensions)) for pair in self._pairs for side in pair
-        )
+        self.entries = sum(product.entries for product in products)
 
     def compute(self, arrays: Mapping[Value, Any]) -> list[Term]:
         """One example's terms, those of one kind joined along their rows."""
@@ -86,7 +85,7 @@ class Terms:
             Term(*(side.factor.array(arrays, side.dimensions) for side in pair))
             for pair in self._pairs
         ]
-        dtype = jnp.result_type(*itertools.chain(*terms))
+        dtype = np.result_type(*(x.dtype for x in itertools.chain(*terms) if not is_one_hot(x)))
         kinds: dict[tuple[bool, ...], list[Term]] = {}
         for term in terms:
             wide = Term(*(x if is_one_hot(x) else x.astype(dtype) for x in term))

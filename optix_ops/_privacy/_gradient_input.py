@@ -97,5 +97,6 @@ def _check_per_example(subject: str, leaf: Any, shape: tuple[int, ...] | None) -
             found = f"has the parameter's shape {shape}, so it was not clipped per example"
         raise ValueError(
             f"{subject} {found}. Compute gradients with optix_ops.clipped_grad, or pass "
-            f"per-example gradients of shape ({', '.join(map(str, ('batch', *shape)))})."
+            f"per-example gradients of shape ({', '.join(map(str, ('batch', *shape)))}). "
+            "optax.MultiSteps loses both: add up Clipped chunks instead."
         )

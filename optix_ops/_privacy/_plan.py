@@ -11,12 +11,13 @@ import jax
 import numpy as np
 import optax
 
-from optix_ops._checks import check_integer, check_number, is_traced
+from optix_ops._checks import check_integer, check_number
 from optix_ops._privacy import _accounting
 from optix_ops._privacy._clipped_grad import ClippedGrad, clipped_grad, clipped_value_and_grad
 from optix_ops._privacy._clipping import Bounds
-from optix_ops._privacy._privatize import Mechanism, PrivatizeState
+from optix_ops._privacy._privatize import Mechanism
 from optix_ops._privacy._sampling import poisson_sample
+from optix_ops._privacy._state import read_state
 
 _NAME = "PrivacyPlan"
 # The accountant leaves out tails of 1e-15, and its transforms round at about that size.
@@ -190,18 +191,7 @@ class PrivacyPlan:
 
     def _position(self, state: Any) -> tuple[int, np.ndarray]:
         """The steps taken and the key, from a state that this plan can account for."""
-        nodes = jax.tree.leaves(state, lambda x: isinstance(x, PrivatizeState))
-        found = [node for node in nodes if isinstance(node, PrivatizeState)]
-        if len(found) != 1:
-            raise ValueError(
-                f"{_NAME}: the state must come from an optimizer with exactly one privatize, but "
-                f"it has {len(found)}. Use optax.chain(plan.privatize(), ...), and restore "
-                "checkpoints into the structure that its init gives."
-            )
-        arrays = jax.tree.leaves(found)
-        if any(map(is_traced, arrays)) or np.ndim(arrays[0]):
-            raise TypeError(f"{_NAME}: the state must be of one run, and outside jax.jit.")
-        count, key, noise, rate = map(np.asarray, arrays)
+        count, key, noise, rate = read_state(_NAME, state)
         if noise < np.float32(self.noise_multiplier) or rate > np.float32(self._run.rate):
             raise ValueError(
                 f"{_NAME}: the state has run with noise multiplier {noise:.6g}"

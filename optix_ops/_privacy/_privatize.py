@@ -1,7 +1,7 @@
 """The Gaussian mechanism, as a gradient transformation."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +15,7 @@ from optix_ops._privacy._gradient_input import from_clipped, from_examples, shap
 from optix_ops._privacy._keys import key_data, secret_key_data
 from optix_ops._privacy._meshes import varying_axes
 from optix_ops._privacy._noise import gaussian_like
-
-
-class PrivatizeState(NamedTuple):
-    """The state of `privatize`. It is a secret: whoever has it can subtract the noise.
-
-    Attributes:
-      count: the steps taken.
-      key: two 32-bit words, from which the noise and the batch of every step follow.
-      noise_multiplier: the least that any step has used.
-      sampling_rate: the most that any step was planned for, or 0 without a `PrivacyPlan`.
-    """
-
-    count: jax.Array  # type: ignore[assignment]
-    key: jax.Array
-    noise_multiplier: jax.Array
-    sampling_rate: jax.Array
+from optix_ops._privacy._state import PrivatizeState
 
 
 def privatize(

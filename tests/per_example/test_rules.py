@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
+import optix_ops as ox
 from tests.privacy.reference import check_against_loop, normal, tokens
 
 WIDTH = 32
@@ -121,6 +122,38 @@ def test_lora_beside_frozen_weights():
     assert ways == {"frozen": "zero", "a": "factors", "b": "factors", "c": "built", "d": "built"}
 
 
+def stacked_lora(a, b, x, i):
+    kernels = jnp.einsum("lir,lro->lio", a.reshape(2, 256, 4), b.reshape(2, 4, 256))
+    return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, kernels)[0]
+
+
+MERGED = {
+    "LoRA": lambda a, b, x, i: x @ (np.eye(256, dtype="f") + 0.5 * (a @ b)),
+    "transposed": lambda a, b, x, i: x @ (b.T @ a.T),
+    "heads": lambda a, b, x, i: jnp.einsum("bti,ihd->bthd", x, (a @ b).reshape(256, 4, 64)),
+    "shared": lambda a, b, x, i: (lambda w: jnp.tanh(x @ w) @ w.T)(a @ b),
+    "stacked": stacked_lora,
+}
+
+
+@pytest.mark.parametrize("name", MERGED)
+def test_a_product_of_two_weights_is_never_built_for_each_example(name):
+    def loss(params, batch):
+        return energy(MERGED[name](*params, *batch))
+
+    params, batch = (normal(256, 8) / 9, normal(8, 256) / 9), (normal(5, 3, 256), IDS)
+    assert set(check_against_loop(loss, params, batch).values()) == {"factors"}
+    leaves = ox.clipped_grad(loss, 1.0).explain(params, batch).leaves.values()
+    assert sum(leaf.bytes for leaf in leaves) < 5 * 256 * 256 * 4 / 10
+
+
+def test_a_factorized_embedding():
+    params = normal(300, 8), normal(8, 100)
+    check_against_loop(lambda p, ids: energy((p[0] @ p[1])[ids] / 3), params, IDS)
+    params = normal(300, 8), normal(300, 8, 100)
+    check_against_loop(lambda p, i: energy(jnp.einsum("vr,vro->vo", *p)[i] / 3), params, IDS)
+
+
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])
 def test_mixed_precision(stored):
     def loss(w, x):
@@ -181,6 +214,7 @@ VIEWS = [
     lambda w: w[::-1],
     lambda w: -w / 2,
     lambda w: jnp.tanh(w),
+    lambda w: w[:, :2] @ w[-2:],
     lambda w: w.reshape(4, 8, WIDTH).swapaxes(0, 1).reshape(WIDTH, WIDTH),
     lambda w: w.reshape(WIDTH, 2, 16).transpose(2, 0, 1).reshape(WIDTH, WIDTH),
     lambda w: jnp.concatenate([w[:, 8:], w[:, :8]], 1),

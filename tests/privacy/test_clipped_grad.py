@@ -152,3 +152,17 @@ def test_labels_passed_beside_the_batch_get_a_warning():
     grad = ox.clipped_grad(lambda p, x, y: loss(p, {"x": x, "y": y}), 1.0)
     with pytest.warns(UserWarning, match="Only the batch is split"):
         jax.eval_shape(grad, PARAMS, BATCH["x"], BATCH["y"])
+
+
+def test_strict_dtype_promotion_is_respected():
+    def tied(p, ids):
+        return jnp.sum(jnp.tanh(p["w"][ids]) @ p["w"].T) + jnp.sum(p["b"][0, ids])
+
+    grad, tx = (
+        ox.clipped_grad(tied, 1.0, microbatch_size=2),
+        ox.dpsgd(0.1, 1.0, 1.0, 4, momentum=0.5),
+    )
+    with jax.numpy_dtype_promotion("strict"):
+        sums = jax.eval_shape(grad, PARAMS, np.zeros((4, 3), np.int32))
+        updates, _ = jax.eval_shape(tx.update, sums, tx.init(PARAMS))
+    assert updates["w"].shape == PARAMS["w"].shape

@@ -140,6 +140,14 @@ def test_a_state_without_exactly_one_privatize_is_refused():
             plan.epsilon_spent(state)
 
 
+def test_an_optimizer_in_front_of_privatize_gets_a_warning():
+    plan = make_plan()
+    right, wrong = (optax.chain(*[plan.privatize(), optax.sgd(4.0)][::i]) for i in (1, -1))
+    assert plan.epsilon_spent((ox.WeightNormed(X, X), right.init(X))) == 0
+    with pytest.warns(UserWarning, match="privatize is not first"):
+        plan.batches((X, optax.chain(wrong, optax.ema(0.9)).init(X)))
+
+
 def test_a_padded_batch_without_its_mask_is_refused():
     plan = make_plan()
     tx = plan.privatize()

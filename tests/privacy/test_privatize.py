@@ -130,7 +130,7 @@ def test_without_noise_dpadam_is_adam():
 
 @pytest.mark.parametrize("grads", [lambda: EXAMPLES, lambda: GRAD(PARAMS, EXAMPLES)])
 def test_multi_steps_raises(grads):
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises(ValueError, match="MultiSteps"):
         update(optax.MultiSteps(ox.dpsgd(0.1, 5.0, 1.0, 8), 2), grads())
 
 
