@@ -22,5 +22,5 @@ def invertible(scale: jax.Array) -> jax.Array:
 
 
 def divided(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """`x / scale`, or 0 for a scale of 0. What is not finite stays so."""
-    return x * jnp.where(scale > 0, 1 / scale, 0)
+    """`x / scale`, where a scale of 0 belongs to zeros and leaves them so."""
+    return x / jnp.where(scale > 0, scale, 1)

@@ -76,16 +76,21 @@ def clipped_sums(
     keep = functools.reduce(jnp.logical_and, (jnp.isfinite(g.squares) for g in groups), mask)
     sums = []
     for group, bound in zip(groups, bounds, strict=True):
-        sums += group.weighted_sums(jnp.where(keep, _factor(group, bound, automatic), 0))
+        sums += group.weighted_sums(_factor(group, bound, automatic, keep))
     return sums
 
 
-def _factor(group: Group, bound: Any, automatic: bool) -> jax.Array:
+def _factor(group: Group, bound: Any, automatic: bool, keep: jax.Array) -> jax.Array:
     """An example's weight, times `group.scale`."""
     length = jnp.sqrt(group.squares)
     if automatic:
-        return bound / (length * _SLACK + _AUTOMATIC_STABILITY / group.scale)
-    return jnp.where(group.scale * length <= bound, group.scale, bound / (length * _SLACK))
+        above, below = bound, length * _SLACK + _AUTOMATIC_STABILITY / group.scale
+    else:
+        is_within = group.scale * length <= bound
+        above = jnp.where(is_within, group.scale, bound)
+        below = jnp.where(is_within, 1, length * _SLACK)
+    # XLA does not repeat a division. Anything after it would add up all norms again for each leaf.
+    return jnp.where(keep, above, 0) / jnp.where(keep, below, 1)
 
 
 def parse_mask(function: str, mask: Any, size: int, padded_sizes: Collection[int]) -> jax.Array:
