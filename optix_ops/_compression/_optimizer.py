@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 
 from optix_ops._checks import check_learning_rate, check_number, is_traced
 from optix_ops._compression._exchange import exchange, plan_step
-from optix_ops._compression._schedule import Schedule, as_python, is_half_precision
+from optix_ops._compression._schedule import Schedule, as_python
 from optix_ops._compression._state import DGCState, check_fit, check_real, initial_state
 from optix_ops._compression._workers import Workers, shard_like
 from optix_ops._dtypes import widen
+from optix_ops._hyperparams import fraction
 
 
 def dgc_momentum(
@@ -151,9 +152,7 @@ def _dgc(
     weight_decay_mask: Any,
     clip_norm: float | None,
 ) -> optax.GradientTransformationExtraArgs:
-    if is_half_precision(momentum):
-        momentum = _below_one(momentum)
-    check_number(function, "momentum", momentum, at_least=0, below=1)
+    momentum = fraction(function, "momentum", momentum)
     check_number(function, "weight_decay", weight_decay, at_least=0)
     if clip_norm is not None:
         check_number(function, "clip_norm", clip_norm, above=0)
@@ -193,11 +192,6 @@ def _dgc(
         return as_tree(optax.tree.cast_like(means, g)), new_state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
-
-
-def _below_one(momentum: jax.Array) -> jax.Array:
-    """0.999 is 1 in bfloat16, and would never decay. Under jit that cannot raise, so round down."""
-    return widen(jnp.where(momentum == 1, 1 - jnp.finfo(momentum.dtype).epsneg, momentum))
 
 
 def _decayed(function: str, params: Any, weight_decay: float, mask: Any) -> list[Any]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._checks import check_integer, check_number, is_traced
+from optix_ops._trees import is_array
 
 
 class Stage(NamedTuple):
@@ -34,7 +35,7 @@ class Schedule:
         begin, steps, min_size = map(as_python, (rampup_begin_step, rampup_steps, min_size))
         if not levels:
             raise ValueError(f"{function}: sparsity needs at least one value, got {sparsity!r}.")
-        if is_half_precision(sparsity):
+        if is_array(sparsity) and sparsity.dtype in (jnp.bfloat16, jnp.float16):
             raise TypeError(
                 f"{function}: sparsity is in {sparsity.dtype}, which is too coarse to say how many "
                 "entries to send. Under optax.inject_hyperparams, list 'sparsity' in static_args, "
@@ -82,10 +83,4 @@ def entries_sent(sizes: Sequence[int], sparsity: Any) -> Any:
 
 def as_python(value: Any) -> Any:
     """A concrete 0-d array as a Python number. Anything else as it is."""
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value)
-    return value.item() if is_array and value.ndim == 0 else value
-
-
-def is_half_precision(value: Any) -> bool:
-    """Whether `value` is as `optax.inject_hyperparams` makes it for parameters of 16 bits."""
-    return hasattr(value, "dtype") and value.dtype in (jnp.bfloat16, jnp.float16)
+    return value.item() if is_array(value) and not is_traced(value) and value.ndim == 0 else value

@@ -11,10 +11,11 @@ from jax.extend.core import JaxprEqn
 from optix_ops._checks import is_traced, leaf_name
 from optix_ops._dtypes import widen
 from optix_ops._equations import bind
+from optix_ops._trees import is_array
 from optix_ops._weight_norm import _program
 from optix_ops._weight_norm._layers import Bias, LayerFinder, Product, shape_of
 from optix_ops._weight_norm._reparameterize import WeightNormed, norm_axes, split_array, weight_norm
-from optix_ops._weight_norm._selection import is_array, is_pair, select
+from optix_ops._weight_norm._selection import is_pair, select
 from optix_ops._weight_norm._split import merge_weight_norm
 
 

@@ -7,15 +7,12 @@ import jax
 import numpy as np
 
 from optix_ops._checks import leaf_name
+from optix_ops._trees import is_array
 from optix_ops._weight_norm._reparameterize import WeightNormed
 
 
 def is_pair(node: Any) -> bool:
     return isinstance(node, WeightNormed)
-
-
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def select(function: str, params: Any, where: Any, default: Callable[[Any], bool]) -> list[bool]:

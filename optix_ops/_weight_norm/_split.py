@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._checks import leaf_name
+from optix_ops._trees import is_array, is_weight
 from optix_ops._weight_norm._reparameterize import WeightNormed, merge_pair, split_array
-from optix_ops._weight_norm._selection import is_array, is_pair, select
+from optix_ops._weight_norm._selection import is_pair, select
 
 
 def split_weight_norm(
@@ -47,7 +47,7 @@ def split_weight_norm(
     References:
         Salimans and Kingma, Weight Normalization, NeurIPS 2016.
     """
-    flags = select("split_weight_norm", params, where, _is_weight)
+    flags = select("split_weight_norm", params, where, _is_chosen_by_default)
     leaves, treedef = jax.tree.flatten_with_path(params, is_leaf=is_pair)
     new_leaves = [
         _split_leaf(path, leaf, feature_axes) if chosen else leaf
@@ -83,12 +83,8 @@ def merge_weight_norm(split: Any) -> Any:
     return jax.tree.map_with_path(merge, split, is_leaf=is_pair)
 
 
-def _is_inexact_array(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def _is_weight(leaf: Any) -> bool:
-    return is_pair(leaf) or (_is_inexact_array(leaf) and leaf.ndim >= 2)
+def _is_chosen_by_default(leaf: Any) -> bool:
+    return is_pair(leaf) or (is_weight(leaf) and leaf.ndim >= 2)
 
 
 def _split_leaf(path: jax.tree_util.KeyPath, leaf: Any, feature_axes: Any) -> WeightNormed:
@@ -97,7 +93,7 @@ def _split_leaf(path: jax.tree_util.KeyPath, leaf: Any, feature_axes: Any) -> We
         raise ValueError(
             f"{subject} is already split. Call merge_weight_norm first, or leave it out with where."
         )
-    if not _is_inexact_array(leaf):
+    if not is_weight(leaf):
         found = f"has dtype {leaf.dtype}" if is_array(leaf) else f"is {leaf!r}"
         raise TypeError(
             f"{subject} {found}, but must be a floating or complex array. Leave it out with where."

@@ -415,5 +415,8 @@ def test_numbers_that_inject_hyperparams_rounds_to_half_precision():
         with pytest.raises(TypeError, match="sparsity is in bfloat16, which is too coarse"):
             init(ones)
     tx = inject(ox.scale_by_dgc, static_args="sparsity")(0.999)
+    with pytest.raises(ValueError, match="momentum must be below 1, but in bfloat16"):
+        tx.init(ones)
+    tx = tx._replace(init=jax.jit(tx.init))
     state, _ = sent_by_step(tx, np.stack([ones, 0 * ones]), ones)
     np.testing.assert_array_equal(state.inner_state.velocity, 1 - 2**-8)  # And not 1.

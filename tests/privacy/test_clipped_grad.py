@@ -158,10 +158,8 @@ def test_strict_dtype_promotion_is_respected():
     def tied(p, ids):
         return jnp.sum(jnp.tanh(p["w"][ids]) @ p["w"].T) + jnp.sum(p["b"][0, ids])
 
-    grad, tx = (
-        ox.clipped_grad(tied, 1.0, microbatch_size=2),
-        ox.dpsgd(0.1, 1.0, 1.0, 4, momentum=0.5),
-    )
+    grad = ox.clipped_grad(tied, 1.0, microbatch_size=2)
+    tx = ox.dpsgd(0.1, 1.0, 1.0, 4, momentum=0.5)
     with jax.numpy_dtype_promotion("strict"):
         sums = jax.eval_shape(grad, PARAMS, np.zeros((4, 3), np.int32))
         updates, _ = jax.eval_shape(tx.update, sums, tx.init(PARAMS))
