@@ -22,18 +22,21 @@ def in_microbatches(function: OnRows, rows: Any, mask: jax.Array, size: int | No
     shards = math.gcd(len(mask), _devices(rows))
     length, width = len(mask) // shards, max(size // shards, 1)
     count = -(-length // width)
-    rows, mask = jax.tree.map(lambda x: x.reshape(shards, length, *x.shape[1:]), (rows, mask))
     # Traced once, for its shapes and for the loop alike.
     function = jax.jit(function)
 
     def piece(index: jax.Array) -> tuple[Any, jax.Array]:
         # The last piece may overlap the one before, and masks the overlap out.
         start = jnp.minimum(index * width, length - width)
-        fresh = (jnp.arange(length) >= index * width)[None]
-        return jax.tree.map(
-            lambda x: jax.lax.collapse(jax.lax.dynamic_slice_in_dim(x, start, width, 1), 0, 2),
-            (rows, mask & fresh),
-        )
+        fresh = jnp.tile(start + jnp.arange(width, dtype=jnp.int32) >= index * width, shards)
+
+        def cut(x: jax.Array) -> jax.Array:
+            if shards == 1:  # XLA may copy the whole batch for a reshape.
+                return jax.lax.dynamic_slice_in_dim(x, start, width)
+            x = x.reshape(shards, length, *x.shape[1:])
+            return jax.lax.collapse(jax.lax.dynamic_slice_in_dim(x, start, width, 1), 0, 2)
+
+        return jax.tree.map(cut, rows), cut(mask) & fresh
 
     types = function.trace(*piece(jnp.int32(0))).out_info
     no_results, no_sums = jax.tree.map(lambda t: _zeros(t, mask), types)
