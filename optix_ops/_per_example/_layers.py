@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._dtypes import widen
+from optix_ops._per_example import _convolution
 from optix_ops._per_example._products import Axes, Axis, Factor, NoProduct, Product, new_axes
 from optix_ops._per_example._program import Step, Value
 
@@ -67,35 +68,22 @@ def absorbed(step: Step, side: int, inner: Product) -> Product:
 
 
 def convolution(step: Step) -> Product:
-    """A kernel's gradient, as the input's patches times the output's cotangent.
-
-    JAX writes that gradient as a convolution of the input with the cotangent, in which examples
-    act as features, the kernel's taps as output positions, and feature groups as batch groups.
-    """
+    """A kernel's gradient, as the input's patches times the output's cotangent."""
     inputs, cotangent = _real(*step.inputs)
     if step.params["feature_group_count"] != 1:
         raise NoProduct("the convolution's kernel differs from input to input")
-    input_order, cotangent_order, kernel_order = step.params["dimension_numbers"]
+    _, cotangent_order, kernel_order = step.params["dimension_numbers"]
     features_in, _, *taps = new_axes(step.outputs[0].shape[i] for i in kernel_order)
     all_out, examples, *positions = new_axes(cotangent.shape[i] for i in cotangent_order)
     group = Axis(step.params["batch_group_count"])
     features_out = Axis(all_out.size // group.size)
 
     def patches(x: jax.Array) -> jax.Array:
-        x = jnp.moveaxis(jnp.transpose(widen(x), input_order), 0, -1)
-        spread = zip(step.params["padding"], step.params["lhs_dilation"], strict=True)
-        padding = [(low, high, dilation - 1) for (low, high), dilation in spread]
-        x = jax.lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
-        for i in reversed(range(len(taps))):
-            tap_gap, gap = step.params["window_strides"][i], step.params["rhs_dilation"][i]
-            span = (positions[i].size - 1) * gap + 1
-            starts = range(0, taps[i].size * tap_gap, tap_gap)
-            shifted = [jax.lax.slice_in_dim(x, s, s + span, gap, axis=1 + i) for s in starts]
-            x = jnp.stack(shifted, axis=1 + len(taps))
+        x = _convolution.patches(step.params, x, *([a.size for a in s] for s in (positions, taps)))
         return x.reshape(*x.shape[:-1], group.size, features_in.size)
 
     def grouped(x: jax.Array) -> jax.Array:
-        x = jnp.moveaxis(jnp.transpose(widen(x), cotangent_order), 0, -1)
+        x = _convolution.features_last(x, cotangent_order)
         return x.reshape(*x.shape[:-1], group.size, features_out.size)
 
     dimensions = [(features_in,), (group, features_out), *_each(taps)]
@@ -103,7 +91,7 @@ def convolution(step: Step) -> Product:
         Factor((inputs,), (examples, *positions, *taps, group, features_in), patches),
         Factor((cotangent,), (examples, *positions, group, features_out), grouped),
         tuple(dimensions[i] for i in np.argsort(kernel_order)),
-        slow_as_written=True,
+        not _convolution.suits_taps(step.params, *(x.aval for x in step.inputs + step.outputs)),
     )
 
 

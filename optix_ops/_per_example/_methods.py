@@ -15,7 +15,7 @@ from optix_ops._per_example._terms import Form, Terms
 
 # Below this many entries, factors save less than it costs to handle two arrays for one.
 _SMALL = 512
-# Writing a built entry and reading it back costs about as much as this many multiply-adds.
+# Writing an entry and reading it back costs about as much as this many multiply-adds.
 _MEMORY_COST = 64
 
 
@@ -62,8 +62,10 @@ def choose(value: Value) -> Method:
     groups, left, right = terms.form.sizes
     rows, size = terms.rows, left * right
     what = f"{left}x{right} from {rows} row{'s' * (rows > 1)}" + f", {groups} times" * (groups > 1)
-    gram_cost = rows * terms.entries // groups
-    if size >= _SMALL and 2 * rows**2 <= size and gram_cost <= size * (rows + _MEMORY_COST):
+    # Products for one example at a time run at about half the speed of one for the whole batch.
+    factored_cost = terms.entries // groups * (2 * rows + _MEMORY_COST) + rows * size
+    built_cost = 2 * size * (rows + _MEMORY_COST)
+    if size >= _SMALL and 2 * rows**2 <= size and factored_cost <= built_cost:
         return Method(value, terms, True, what)
     why = f"{'small' if size < _SMALL else 'cheaper than Gram matrices'}: {what}"
     return Method(value, terms if terms.slow_as_written else None, False, why)

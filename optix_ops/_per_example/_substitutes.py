@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from optix_ops._equations import bind
+from optix_ops._per_example._convolution import suits_taps, tap_by_tap
 
 _LARGEST_WINDOW = 9
 
@@ -19,6 +20,8 @@ def replay(eqn: JaxprEqn) -> Callable[..., Sequence[Any]]:
     """A function from the equation's inputs to its results."""
     name, params = eqn.primitive.name, eqn.params
     if name == "conv_general_dilated":
+        if suits_taps(params, *(x.aval for x in (*eqn.invars, *eqn.outvars))):
+            return functools.partial(tap_by_tap, params, eqn.outvars[0].aval)
         return functools.partial(_features_last, eqn)
     if (
         name == "select_and_scatter_add"

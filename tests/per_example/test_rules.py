@@ -191,6 +191,9 @@ CONVOLUTIONS = {
     "transposed": ((2, 2), (3, 3), {"lhs_dilation": (2, 2), "padding": [(1, 2), (1, 1)]}),
     "3-D": ((3, 3, 3), (2, 2, 2), {}),
     "large image": ((16, 16), (3, 3), {}),
+    "large and strided": ((21, 20), (3, 2), {"window_strides": (2, 1), "padding": "SAME"}),
+    "large and dilated": ((12, 9), (2, 3), {"rhs_dilation": (3, 2), "padding": [(2, -1), (3, 4)]}),
+    "large and transposed": ((40,), (4,), {"lhs_dilation": (2,), "padding": [(2, 1)]}),
 }
 
 
@@ -205,7 +208,7 @@ def test_convolutions(name):
         options["dimension_numbers"] = f"N{space}C", f"{space}IO", f"N{space}C"
         x, w = np.moveaxis(x, 1, -1), np.moveaxis(w, (1, 0), (-2, -1))
     ways = check_against_loop(lambda w, x: energy(lax.conv_general_dilated(x, w, **options)), w, x)
-    assert ways["<root>"] == ("built" if name in ("depthwise", "large image") else "factors")
+    assert ways["<root>"] == ("built" if name.startswith(("depthwise", "large")) else "factors")
 
 
 VIEWS = [
