@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import widen
-from optix_ops._per_example._scales import divided, scale_of
+from optix_ops._per_example._scales import divided, finite_ratio, scale_of
 
 
 class Built:
@@ -22,7 +22,7 @@ class Built:
         if jnp.iscomplexobj(joined):
             magnitudes = jnp.maximum(jnp.abs(joined.real), jnp.abs(joined.imag))
         self._scale = scale_of(magnitudes, self._axes)
-        self._scaled = divided(joined, self._scale)
+        self._scaled = finite_ratio(joined, self._scale)
         self.scales = self._scale.reshape(len(joined), 1)
 
     def squares(self, scale: jax.Array) -> jax.Array:
@@ -30,9 +30,10 @@ class Built:
         return squares * divided(self.scales[:, 0], scale) ** 2
 
     def weighted_sums(self, scale: jax.Array, factor: jax.Array) -> list[jax.Array]:
-        weights = (divided(self.scales[:, 0], scale) * factor).astype(self._scaled.dtype)
-        keep, weights = (jnp.expand_dims(x, self._axes) for x in (factor > 0, weights))
-        total = jnp.where(keep, self._scaled * weights, 0).sum(0)
+        weights = jnp.where(factor > 0, divided(self.scales[:, 0], scale) * factor, 0)
+        weights = weights.astype(self._scaled.dtype)
+        # A product, because on a CPU a sum over the first axis can be ten times as slow.
+        total = jnp.tensordot(weights, self._scaled, 1, precision="highest")
         if len(self._shapes) == 1:
             return [total]
         pieces = jax.lax.split(total, [math.prod(shape) for shape in self._shapes])

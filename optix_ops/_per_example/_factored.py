@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optix_ops._per_example._scales import divided, scale_of
+from optix_ops._per_example._scales import divided, finite_ratio, scale_of
 from optix_ops._per_example._terms import Form, Term, is_one_hot
 
 _LONGEST_SUM = 1024
@@ -59,18 +59,9 @@ def _scale_rows(term: Term) -> _Scaled:
         if not is_one_hot(x):
             scale = scale_of(x, [3])
             scales.append(scale[..., 0])
-            x = _finite_ratio(x, scale)
+            x = finite_ratio(x, scale)
         factors.append(x)
     return _Scaled(Term(*factors), functools.reduce(jnp.multiply, scales))
-
-
-def _finite_ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """`x / scale`. NaN and infinity become a number whose square is infinite, but which 0 cancels.
-
-    XLA does not repeat a division, so the norms and the sums share one copy of the result.
-    """
-    finite, huge = jnp.isfinite(x), 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 4)
-    return jnp.where(finite, x, huge) / jnp.where(finite & (scale > 0), scale, 1)
 
 
 def _squares_of_one_row(scaled: _Scaled) -> jax.Array:

@@ -24,3 +24,12 @@ def invertible(scale: jax.Array) -> jax.Array:
 def divided(x: jax.Array, scale: jax.Array) -> jax.Array:
     """`x / scale`, where a scale of 0 belongs to zeros and leaves them so."""
     return x / jnp.where(scale > 0, scale, 1)
+
+
+def finite_ratio(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`x / scale`. NaN and infinity become a number whose square is infinite, but which 0 cancels.
+
+    XLA does not repeat a division, so the norms and the sums share one copy of the result.
+    """
+    finite, huge = jnp.isfinite(x), 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 4)
+    return jnp.where(finite, x, huge) / jnp.where(finite & (scale > 0), scale, 1)
