@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from optix_ops._checks import is_traced
+from optix_ops._trees import is_weight
 
 
 def key_data(function: str, key: Any) -> jax.Array | np.ndarray:
@@ -31,16 +32,20 @@ def key_data(function: str, key: Any) -> jax.Array | np.ndarray:
     raise TypeError(f"{function}: key must be None, one JAX key or an integer, got {key!r}.")
 
 
-def secret_key_data() -> jax.Array | np.ndarray:
+def secret_key_data(params: Any) -> jax.Array | np.ndarray:
     """Two words from the operating system, the same in every process of a run."""
     if jax.process_count() > 1:
         from jax.experimental import multihost_utils
 
         with jax.core.eval_context():
             return np.asarray(multihost_utils.broadcast_one_to_all(_draw()))
-    if is_traced(jax.lax.iota(np.uint32, 1)) and not jax.sharding.get_abstract_mesh().manual_axes:
-        # A constant would be compiled in, and every call of a jitted `init` would share it.
-        return io_callback(_draw, jax.ShapeDtypeStruct((2,), np.uint32))
+    traced = [x for x in jax.tree.leaves(params) if is_traced(x) and is_weight(x)]
+    in_jit = is_traced(jax.lax.iota(np.uint32, 1))
+    if (traced or in_jit) and not jax.sharding.get_abstract_mesh().manual_axes:
+        # A constant would be shared by every call of a jitted `init`. And the callback gets an
+        # argument made of a parameter so that `vmap` calls it for each model of an ensemble.
+        mapped = min(traced, key=jnp.size).any() if traced else False
+        return io_callback(lambda _: _draw(), jax.ShapeDtypeStruct((2,), np.uint32), mapped)
     return _draw()
 
 

@@ -89,10 +89,15 @@ def _pools(leaves: Sequence[jax.Array]) -> list[list[int]]:
 def _gaussian(key: jax.Array, step: jax.Array, first: int, like: jax.Array) -> jax.Array:
     low, high = _counters(like)
     # Past 2**32 entries the counter is full, and the key changes.
-    radius_bits, angle_bits = threefry((key[0], key[1] ^ high), low + np.uint32(first), step)
-    uniform = (radius_bits.astype(like.dtype) + 0.5) * 2.0**-32
-    turn = jax.lax.bitcast_convert_type(angle_bits, jnp.int32).astype(like.dtype) + 0.5
-    return _times_sine(jnp.sqrt(-2 * jnp.log(uniform)), turn * (math.pi * 2.0**-32))
+    words = threefry((key[0], key[1] ^ high), low + np.uint32(first), step)
+    return box_muller(*words, like.dtype)
+
+
+def box_muller(first: jax.Array, second: jax.Array, dtype: Any) -> jax.Array:
+    """One normal number from two words. The radius gets 40 of the bits, for its tail's sake."""
+    uniform = (first.astype(dtype) + ((second & 255).astype(dtype) + 0.5) / 256) * 2.0**-32
+    turn = (jax.lax.bitcast_convert_type(second, jnp.int32) >> 8).astype(dtype) + 0.5
+    return _times_sine(jnp.sqrt(-2 * jnp.log(uniform)), turn * (math.pi * 2.0**-24))
 
 
 def _counters(like: jax.Array) -> tuple[jax.Array, jax.Array]:

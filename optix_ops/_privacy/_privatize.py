@@ -81,7 +81,7 @@ class Mechanism:
         self._shapes_at_init = shapes_of(params)
         return PrivatizeState(
             count=jnp.zeros((), jnp.int32),
-            key=jnp.array(secret_key_data() if self._key is None else self._key),
+            key=jnp.array(secret_key_data(params) if self._key is None else self._key),
             noise_multiplier=jnp.array(self._noise_multiplier, jnp.float32),
             sampling_rate=jnp.array(self._sampling_rate, jnp.float32),
         )

@@ -6,7 +6,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import optix_ops as ox
-from optix_ops._privacy._noise import threefry
+from optix_ops._privacy._noise import box_muller, threefry
 
 SIZE = 1 << 20
 
@@ -46,6 +46,16 @@ def test_threefry_matches_the_published_vectors_and_jax(key, counter, expected):
     key, counter = jnp.array(np.uint32(key)), jnp.array(np.uint32(counter))
     assert tuple(map(int, threefry(key, *counter))) == expected
     assert tuple(map(int, threefry_2x32(key, counter))) == expected
+
+
+def test_box_muller_follows_its_formula_to_the_end_of_the_tail():
+    first = np.uint32([0, 0, 1, 12345, 2**31, 2**32 - 1])
+    second = np.uint32([0x7FFFFF00, 0x80000000, 0x12345678, 0xFEDCBA98, 0, 0x400000FF])
+    radius = np.sqrt(-2 * np.log((first * 256.0 + second % 256 + 0.5) / 2**40))
+    expected = radius * np.sin((second.view(np.int32) // 256 + 0.5) * np.pi / 2**24)
+    actual = jax.jit(box_muller, static_argnums=2)(first, second, np.float32)
+    np.testing.assert_allclose(actual, expected, atol=2e-6)
+    assert actual[0] == -actual[1] > 7.53
 
 
 @pytest.mark.parametrize("name", ["a", "c"])
@@ -102,6 +112,12 @@ def test_without_a_key_every_init_draws_a_fresh_secret():
         compiled = jax.jit(init)
         keys += [tuple(f(None).key.tolist()) for f in (init, init, compiled, compiled)]
     assert len(set(keys)) == 8
+
+
+def test_each_model_of_an_ensemble_draws_its_own_secret():
+    init = jax.vmap(ox.privatize(1.0, 1.0, 1).init)
+    keys = [f(jnp.zeros((3, 5))).key for f in (init, jax.jit(init))]
+    assert len(np.unique(np.concatenate(keys), axis=0)) == 6
 
 
 @pytest.mark.parametrize("key", [-1, 2**64, 1.5, "secret", True, np.zeros(3, np.uint32)])

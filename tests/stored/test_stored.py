@@ -26,5 +26,5 @@ def test_the_next_step(name):
 
 def test_a_plan_resumes_with_the_same_batches():
     batches = [i[mask].tolist() for i, mask in PLAN.batches(restore("privatize")[0]["state"])]
-    assert batches[:2] == [[31, 32, 39], [6, 17]]
+    assert batches[:2] == [[4, 18, 22], [32, 36]]
     assert len(batches) == PLAN.steps - 2
