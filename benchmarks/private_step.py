@@ -148,7 +148,8 @@ def plot(ratios: dict[str, dict[str, float]], path: pathlib.Path) -> None:
     for axes, (name, row) in zip(panels, ratios.items(), strict=True):
         row = {label.split(",")[0]: ratio for label, ratio in row.items() if label != "plain"}
         colors = ["C0" if label == "optix_ops" else "0.7" for label in row]
-        axes.bar_label(axes.barh(list(row), list(row.values()), color=colors), fmt=" %.3gx")
+        bars = axes.barh(list(row), list(row.values()), color=colors)
+        axes.bar_label(bars, fmt=lambda x: f" {x:.{2 * (x < 10)}f}x")
         axes.set(title=name, xticks=[], xlim=(0, 1.4 * max(row.values())))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
