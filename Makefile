@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further pip requirements, such as jax==0.10.2.
 PINS ?=
+# Compiling is most of the tests' time, and this takes a third off.
+TEST_FLAGS ?= --xla_backend_optimization_level=0
 
 .PHONY: demo test lint
 
@@ -9,7 +11,7 @@ demo: $(VENV)/installed
 	$(VENV)/bin/python examples/private_images.py
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+	XLA_FLAGS="$(strip $(XLA_FLAGS) $(TEST_FLAGS))" $(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
