@@ -14,9 +14,10 @@ from optix_ops._clipped import Clipped
 from optix_ops._per_example import Gradients, per_example
 from optix_ops._privacy._clipping import Bounds, clipped_sums, parse_mask
 from optix_ops._privacy._explain import Explanation
-from optix_ops._privacy._meshes import vary_alike, with_auto_axes
+from optix_ops._privacy._meshes import with_auto_axes
 from optix_ops._privacy._microbatches import in_microbatches
 from optix_ops._trees import check_has_weights, count_examples, is_array, is_weight, take
+from optix_ops._varying import vary_with
 
 
 def clipped_grad(
@@ -159,7 +160,8 @@ class ClippedGrad:
         shared, fill = take((params, args, kwargs), is_array)
 
         def on_batch(arrays: Any) -> tuple[Any, list[jax.Array]]:
-            shared, rows, mask = vary_alike(arrays)
+            # Or shard_map would sum a replicated parameter's gradient before it is clipped.
+            shared, rows, mask = vary_with(arrays)
 
             def on_rows(rows: Any, mask: jax.Array) -> tuple[Any, list[jax.Array]]:
                 results, gradients = per_example(

@@ -1,30 +1,10 @@
-"""Lets clipping run unchanged under explicit sharding and inside `jax.shard_map`."""
+"""Lets clipping run unchanged under explicit sharding."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
-
-
-def varying_axes(tree: Any) -> frozenset[str]:
-    """The axes of a surrounding `shard_map` along which some leaf differs."""
-    types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset().union(*(t.manual_axis_type.varying for t in types))
-
-
-def vary_alike(tree: Any) -> Any:
-    """`tree` with all leaves varying over the same axes.
-
-    Otherwise JAX sums the gradient of a replicated parameter over the devices, before clipping.
-    """
-    axes = varying_axes(tree)
-
-    def vary(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - varying_axes(x)))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(vary, tree)
 
 
 def with_auto_axes(

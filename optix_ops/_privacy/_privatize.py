@@ -13,9 +13,9 @@ from optix_ops._hyperparams import non_negative
 from optix_ops._privacy._clipping import Bounds
 from optix_ops._privacy._gradient_input import from_clipped, from_examples, shapes_of
 from optix_ops._privacy._keys import key_data, secret_key_data
-from optix_ops._privacy._meshes import varying_axes
 from optix_ops._privacy._noise import gaussian_like
 from optix_ops._privacy._state import PrivatizeState
+from optix_ops._varying import varying_axes
 
 
 def privatize(

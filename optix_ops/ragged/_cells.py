@@ -69,15 +69,5 @@ def typed_like(tree: Any, other: Any) -> Any:
     return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), tree, other)
 
 
-def vary_with(tree: Any, others: Any) -> Any:
-    """Under `shard_map`, marks a loop's carry as varying wherever any of its inputs does."""
-
-    def axes(x: Any) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    varying = frozenset().union(*map(axes, jax.tree.leaves((tree, others))))
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(varying - axes(x)), to="varying"), tree)
-
-
 def _describe(tree: Any) -> str:
     return str(jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(np.shape(x))}", tree))

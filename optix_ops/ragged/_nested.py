@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optix_ops.ragged._cells import Cell, first_call, take_or_make_up, typed_like, vary_with
+from optix_ops._varying import vary_with
+from optix_ops.ragged._cells import Cell, first_call, take_or_make_up, typed_like
 from optix_ops.ragged._ragged import Ragged
 from optix_ops.ragged._scan import initial_states, scan_rows
 from optix_ops.ragged._segments import Segments, owners, select, take

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optix_ops.ragged._cells import Cell, first_call, take_or_make_up, typed_like, vary_with
+from optix_ops._varying import vary_with
+from optix_ops.ragged._cells import Cell, first_call, take_or_make_up, typed_like
 from optix_ops.ragged._hoist import hoisted_scan, merge_leading_axes
 from optix_ops.ragged._lanes import Places, grid_shape, lay_out
 from optix_ops.ragged._ragged import Ragged
