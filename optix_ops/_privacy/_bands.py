@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 from optix_ops._checks import check_integer
-from optix_ops._privacy import _accounting
+from optix_ops._privacy._accounting import _epsilon as _accounting
 from optix_ops._privacy._sampling import Sampler
-from optix_ops._privacy._strategy import best_strategy
+from optix_ops._privacy._schemes._strategy import best_strategy
 
 # Each band holds a copy of the parameters, and gains less than the one before.
 _MOST_AUTOMATIC = 16

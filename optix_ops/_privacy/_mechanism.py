@@ -10,7 +10,7 @@ import numpy as np
 
 from optix_ops._abstract import zeros_for_abstract
 from optix_ops._dtypes import wide_dtype
-from optix_ops._privacy._strategy import Strategy
+from optix_ops._privacy._schemes._strategy import Strategy
 from optix_ops._trees import PyTree, is_weight
 
 

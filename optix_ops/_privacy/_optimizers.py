@@ -8,8 +8,8 @@ from optix_ops._abstract import zeros_for_abstract
 from optix_ops._checks import check_flag
 from optix_ops._dtypes import widen
 from optix_ops._hyperparams import Scalar, fraction, non_negative, scale_by_rate
-from optix_ops._privacy._keys import KeyLike
 from optix_ops._privacy._privatize import Privatize
+from optix_ops._privacy._random._keys import KeyLike
 from optix_ops._trees import PyTree, is_weight, take
 
 

@@ -22,19 +22,21 @@ from optix_ops._clipping._clipped_grad import (
     clipped_grad,
     clipped_value_and_grad,
 )
-from optix_ops._privacy import _accounting, _events, _progress
-from optix_ops._privacy._checked import CheckedOptimizer
-from optix_ops._privacy._data import Data
-from optix_ops._privacy._keys import KeyLike, key_data
-from optix_ops._privacy._loader import Loader
+from optix_ops._privacy._accounting import _epsilon as _accounting
+from optix_ops._privacy._accounting import _events
+from optix_ops._privacy._loading._data import Data
+from optix_ops._privacy._loading._loader import Loader
+from optix_ops._privacy._loading._people import Ids, People
 from optix_ops._privacy._mechanism import BandedNoise, IndependentNoise
 from optix_ops._privacy._optimizers import corrected_adam
-from optix_ops._privacy._people import Ids, People
 from optix_ops._privacy._privatize import Privatize
-from optix_ops._privacy._progress import Progress
-from optix_ops._privacy._report import report
+from optix_ops._privacy._random._keys import KeyLike, key_data
+from optix_ops._privacy._run import _progress
+from optix_ops._privacy._run._optimizer import CheckedOptimizer
+from optix_ops._privacy._run._progress import Progress
+from optix_ops._privacy._schemes._strategy import best_strategy
 from optix_ops._privacy._settings import Settings, check_delta, parse_sizes
-from optix_ops._privacy._strategy import best_strategy
+from optix_ops._privacy._statement import report
 from optix_ops._trees import PyTree
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from optix_ops._clipping._bounds import Bounds
 from optix_ops._hyperparams import Scalar, non_negative
 from optix_ops._privacy import _gradient_input
 from optix_ops._privacy._gradient_input import Shapes, shapes_of
-from optix_ops._privacy._keys import KeyLike, fresh_secret, key_data
 from optix_ops._privacy._noise import gaussian_like
+from optix_ops._privacy._random._keys import KeyLike, fresh_secret, key_data
 from optix_ops._privacy._sampling import Sampler
 from optix_ops._trees import PyTree
 

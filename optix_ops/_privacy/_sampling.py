@@ -7,8 +7,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from optix_ops._privacy._privacy_loss import Floats, GaussianStep
-from optix_ops._privacy._state import scrambled
+from optix_ops._privacy._accounting._losses import Floats, GaussianStep
+from optix_ops._privacy._run._state import scrambled
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 from optix_ops._checks import check_integer, check_number
-from optix_ops._privacy import _accounting, _bands, _events
+from optix_ops._privacy import _bands
+from optix_ops._privacy._accounting import _epsilon as _accounting
+from optix_ops._privacy._accounting import _events
+from optix_ops._privacy._run._state import Terms
 from optix_ops._privacy._sampling import Sampler
-from optix_ops._privacy._state import Terms
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent

@@ -8,8 +8,9 @@ import pytest
 from scipy import fft, optimize, stats
 
 import optix_ops as ox
-from optix_ops._privacy import _accounting, _composition
-from optix_ops._privacy._privacy_loss import GaussianStep, Losses
+from optix_ops._privacy._accounting import _composition
+from optix_ops._privacy._accounting import _epsilon as _accounting
+from optix_ops._privacy._accounting._losses import GaussianStep, Losses
 from tests.privacy.checked import DATA, PARAMS, make_plan, optimizer, start, straight
 
 

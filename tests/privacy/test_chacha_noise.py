@@ -10,8 +10,9 @@ from jax.sharding import PartitionSpec as P
 from scipy import stats
 
 import optix_ops as ox
-from optix_ops._privacy import _box_muller, _chacha, _chacha_noise
 from optix_ops._privacy._gaussians import label_words
+from optix_ops._privacy._random import _box_muller, _chacha
+from optix_ops._privacy._random import _normal as _chacha_noise
 from tests.privacy.checked import make_plan
 from tests.privacy.test_noise import assert_independent
 

@@ -41,7 +41,7 @@ def test_batches_are_independent_poisson_samples_of_one_shape():
 
 
 def test_a_batch_is_cut_at_the_limit_that_is_accounted_for_and_not_at_its_padded_size(monkeypatch):
-    monkeypatch.setattr("optix_ops._privacy._accounting.batch_limit", lambda *_: 10)
+    monkeypatch.setattr("optix_ops._privacy._accounting._epsilon.batch_limit", lambda *_: 10)
     plan = make_plan(steps=30)
     assert max(batch.mask.sum() for batch in load(DATA, plan, multiple_of=32)) == 10
     released = plan.batches(plan.privatize(0).init(PARAMS), multiple_of=32)

@@ -31,9 +31,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from optix_ops._privacy import _chacha
-from optix_ops._privacy._box_muller import box_muller
 from optix_ops._privacy._gaussians import by_real_parts, counters, drawn_once, label_words
+from optix_ops._privacy._random import _chacha
+from optix_ops._privacy._random._box_muller import box_muller
 from optix_ops._splitting import split
 from optix_ops._varying import count_devices
 

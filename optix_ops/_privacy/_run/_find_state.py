@@ -10,7 +10,7 @@ import optax
 
 from optix_ops._checks import is_traced, leaf_name, warn
 from optix_ops._privacy._privatize import PrivatizeState
-from optix_ops._privacy._state import CHECKED_FIELDS, CheckedState
+from optix_ops._privacy._run._state import CHECKED_FIELDS, CheckedState
 from optix_ops._trees import PyTree
 
 # A state is known by these fields, since `nnx.state` and Orbax turn named tuples into mappings.

@@ -2,7 +2,7 @@
 
 import math
 
-from optix_ops._privacy import _accounting
+from optix_ops._privacy._accounting import _epsilon as _accounting
 from optix_ops._privacy._sampling import Sampler
 
 

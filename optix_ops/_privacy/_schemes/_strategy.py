@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optix_ops._privacy._privacy_loss import Floats
+from optix_ops._privacy._accounting._losses import Floats
 
 # A longer run gets the coefficients of this length. They have settled by then, and the error grows
 # in proportion to the steps.

@@ -12,11 +12,12 @@ import optax
 from optix_ops._checks import leaf_name, warn
 from optix_ops._clipped import Clipped
 from optix_ops._clipping._bounds import Bounds
-from optix_ops._privacy import _gradient_input, _refusal, _state
-from optix_ops._privacy._chacha_noise import gaussian_like
-from optix_ops._privacy._keys import fresh_secret
+from optix_ops._privacy import _gradient_input
 from optix_ops._privacy._mechanism import Mechanism
-from optix_ops._privacy._state import SECRET_WORDS, CheckedState, Terms
+from optix_ops._privacy._random._keys import fresh_secret
+from optix_ops._privacy._random._normal import gaussian_like
+from optix_ops._privacy._run import _refusal, _state
+from optix_ops._privacy._run._state import SECRET_WORDS, CheckedState, Terms
 from optix_ops._trees import PyTree, is_weight
 
 _NAME = "PrivacyPlan.optimizer"

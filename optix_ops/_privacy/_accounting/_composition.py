@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, special
 
-from optix_ops._privacy._privacy_loss import Floats, Losses
+from optix_ops._privacy._accounting._losses import Floats, Losses
 
 # Each kind of release, and how often it was made.
 Repeated = Sequence[tuple[Losses, int]]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from optix_ops._privacy import _refusal, _state
-from optix_ops._privacy._find_state import find_state
 from optix_ops._privacy._privatize import PrivatizeState, check_accountable
+from optix_ops._privacy._run import _refusal, _state
+from optix_ops._privacy._run._find_state import find_state
+from optix_ops._privacy._run._state import CheckedState, Terms
 from optix_ops._privacy._sampling import Sampler
-from optix_ops._privacy._state import CheckedState, Terms
 from optix_ops._trees import PyTree
 
 # How far a later accountant may put the epsilon of the same `spent` below the recorded one.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from optix_ops._checks import check_integer, check_number
-from optix_ops._privacy._privacy_loss import Directions, GaussianStep, Losses
+from optix_ops._privacy._accounting._losses import Directions, GaussianStep, Losses
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent

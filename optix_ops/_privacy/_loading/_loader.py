@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optix_ops._clipping._batch import Batch, Rows, batch_of
-from optix_ops._privacy import _state
-from optix_ops._privacy._data import Data
-from optix_ops._privacy._people import People
+from optix_ops._privacy._loading._data import Data
+from optix_ops._privacy._loading._people import People
+from optix_ops._privacy._run import _state
 from optix_ops._privacy._sampling import Sampler, secret_words
 
 

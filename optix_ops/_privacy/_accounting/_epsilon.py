@@ -11,16 +11,16 @@ import operator
 
 import numpy as np
 
-from optix_ops._privacy import _composition
-from optix_ops._privacy._chacha_noise import largest_radius
-from optix_ops._privacy._events import Release
-from optix_ops._privacy._privacy_loss import (
+from optix_ops._privacy._accounting import _composition
+from optix_ops._privacy._accounting._events import Release
+from optix_ops._privacy._accounting._losses import (
     Directions,
     Floats,
     GaussianStep,
     Losses,
     chance_of_at_least,
 )
+from optix_ops._privacy._random._normal import largest_radius
 
 # Fifty times the allowance for rounding that `_composition` adds to every delta.
 LEAST_DELTA = 1e-13

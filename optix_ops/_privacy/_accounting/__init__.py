@@ -1,0 +1,1 @@
+"""What releases spend, and the noise that suits a budget."""

@@ -1,0 +1,1 @@
+"""From the user's data to each step's `Batch`."""

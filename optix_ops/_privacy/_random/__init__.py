@@ -1,0 +1,1 @@
+"""Secrets, and the words and normal numbers that follow from them."""

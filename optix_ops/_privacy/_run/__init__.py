@@ -1,0 +1,1 @@
+"""The optimizer of a plan, which checks each step, and its state."""

@@ -1,0 +1,1 @@
+"""How a run samples and adds noise."""
