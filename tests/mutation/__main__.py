@@ -1,6 +1,6 @@
 """Plants faults in a copy of the package, one at a time, and says which no test notices.
 
-python -m tests.mutation safeguards           # Takes out each safeguard of safeguards.py.
+python -m tests.mutation safeguards           # Takes out each safeguard of safeguards/.
 python -m tests.mutation survey               # Once, for the next: which tests run which lines.
 python -m tests.mutation sample --count 100   # A seeded sample of all small faults.
 """

@@ -1,4 +1,4 @@
-"""Small faults to plant in the source: the safeguards of `safeguards.py`, or any step at all."""
+"""Small faults to plant in the source: the safeguards of `safeguards/`, or any step at all."""
 
 import ast
 import copy
@@ -9,8 +9,8 @@ from typing import NamedTuple
 PACKAGE = pathlib.Path(__file__).parents[2] / "optix_ops"
 # The code on which the guarantee rests.
 GUARDED = [
-    *sorted(PACKAGE.glob("_privacy/*.py")),
-    *sorted(PACKAGE.glob("_clipping/*.py")),
+    *sorted(PACKAGE.glob("_privacy/**/*.py")),
+    *sorted(PACKAGE.glob("_clipping/**/*.py")),
     *(PACKAGE / f"_per_example/_{x}.py" for x in ("arithmetic", "norms", "sums", "one_by_one")),
 ]
 
