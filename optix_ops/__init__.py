@@ -4,6 +4,7 @@ from optix_ops import ragged
 from optix_ops._clipped import Clipped
 from optix_ops._clipping._batch import Batch
 from optix_ops._clipping._clipped_grad import clipped_grad, clipped_value_and_grad
+from optix_ops._clipping._private import Private, reveal
 from optix_ops._compression._copies import (
     LocalStepsState,
     replicate,
@@ -42,6 +43,7 @@ __all__ = [
     "LocalStepsState",
     "LocalStepsTraffic",
     "PrivacyPlan",
+    "Private",
     "PrivatizeState",
     "ScaleByDecayedAdagradState",
     "WeightNormed",
@@ -65,6 +67,7 @@ __all__ = [
     "replicate",
     "resize_dgc_state",
     "resize_local_steps_state",
+    "reveal",
     "scale_by_decayed_adagrad",
     "scale_by_dgc",
     "shared_params",

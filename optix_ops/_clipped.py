@@ -8,7 +8,28 @@ import numpy as np
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
+class Receipt:
+    """What a leaf of the gradient of a `Batch` says of itself. Those of chunks add up.
+
+    Attributes:
+      message: the sum of the rows' parts of the loader's message, as `_clipping/_rows.py` has it.
+        It holds the secret of the step's noise.
+      rows: how many rows there were, as a float. The message counts them as an integer, so the two
+        part if only the floating-point leaves of a gradient are scaled.
+      origin: a checksum of all sums of the call that made this leaf. Leaves of two calls differ in
+        it. It is never computed if the optimizer can see that all leaves hold the same array.
+      leaf: the leaf's number in that call.
+    """
+
+    message: jax.Array
+    rows: jax.Array
+    origin: jax.Array
+    leaf: int = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
 class Clipped:
     """One leaf of a sum of per-example gradients that were each clipped. It has no noise yet.
 
@@ -22,7 +43,7 @@ class Clipped:
       dtype: the parameter's dtype, which the noised result gets. By default that of `value`.
       leaves: how many leaves were clipped together, so that two trees merged into one are not
         taken to share a bound.
-      receipt: for a `Batch`, a `uint32` that says which rows the sum is of. Adding the sums of two
+      receipt: for a `Batch`, arrays that say which rows the sum is of. Adding the sums of two
         chunks adds their receipts. For any other batch it is `None`.
     """
 
@@ -30,9 +51,15 @@ class Clipped:
     bound: float = dataclasses.field(metadata={"static": True})
     dtype: np.dtype | None = dataclasses.field(default=None, metadata={"static": True})
     leaves: int | None = dataclasses.field(default=None, metadata={"static": True})
-    receipt: jax.Array | None = None
+    receipt: Receipt | None = None
 
     __array_ufunc__ = None
+
+    def __repr__(self) -> str:
+        # Neither the sum nor the receipt of a `Batch` may reach a log.
+        if self.receipt is not None:
+            return f"Clipped(a private sum of shape {np.shape(self.value)}, bound={self.bound})"
+        return f"Clipped(value={self.value!r}, bound={self.bound})"
 
     def _refuse(self, other: object) -> NoReturn:
         raise TypeError(

@@ -1,20 +1,8 @@
-"""A batch that can prove which rows it has.
-
-Each row has a part in the batch's receipt, and the parts add up, modulo 2^32, to a number that the
-optimizer expects. A row does not store its part. It stores a `share`: the part minus a checksum of
-the row. So the part comes back only from a row that is as the loader made it. With 100 expected:
-
-    row    part   checksum   share
-    0       70       12        58
-    1       30       45       -15      (58 + 12) + (-15 + 45) = 100
-
-A row of zeros has the part 0 and is masked, so padding a batch further changes nothing.
-"""
+"""One step's examples, as the user holds them between the loader and the gradient."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,60 +10,11 @@ import numpy as np
 
 from optix_ops._checks import check_function, is_traced, leaf_name
 from optix_ops._clipping._meshes import with_auto_axes
+from optix_ops._clipping._private import Private, conceal
+from optix_ops._clipping._rows import Rows, computed_once
 from optix_ops._clipping._stacks import map_example
 from optix_ops._per_example import per_example
 from optix_ops._trees import PyTree
-
-# An array of NumPy or of JAX. The loader uses no device, so that worker processes can run it.
-Array = Any
-
-# The checksum reads at most this many evenly spaced entries of each array of an example. A mistake
-# that mixes examples changes nearly all of them.
-_CHECKED_ENTRIES = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """The arrays of a `Batch`, for the code that makes and clips one.
-
-    Attributes:
-      data: the user's pytree.
-      mask: which rows of `data` are real. Its axes lead those of every array of `data`.
-      identity: two secret words for each row, from which its random draws follow.
-      share: a word for each row.
-      covers_data: whether the checksum takes in the data, as well as the mask and the identity.
-    """
-
-    data: PyTree
-    mask: Array
-    identity: Array
-    share: Array
-    covers_data: bool = True
-
-    def with_parts(self, parts: Array) -> "Rows":
-        """These rows, with the shares that give them `parts`."""
-        return dataclasses.replace(self, share=parts - self._checksums())
-
-    def parts(self) -> Array:
-        """Each row's part in the receipt."""
-        return self.share + self._checksums()
-
-    def _checksums(self) -> Array:
-        # An odd multiplier of the row's own, so that data which moves to another row shows.
-        contents, is_real = _weighted_sums(self.mask, 1), self.mask.astype(np.uint32)
-        for x in jax.tree.leaves(self.data) if self.covers_data else ():
-            contents = contents + _weighted_sums(_weighted_sums(x, self.mask.ndim) * is_real, 1)
-        return contents * (self.identity[:, 0] | 1) + _weighted_sums(self.identity, 1)
-
-
-def _weighted_sums(x: Array, kept_axes: int) -> Array:
-    """The bits of the entries times 1, 3, 5 and so on, summed over all but the first axes."""
-    entries = math.prod(x.shape[kept_axes:])
-    stride = math.ceil(entries / _CHECKED_ENTRIES) | 1  # Odd, as few widths of an image are.
-    sample = x.reshape(*x.shape[:kept_axes], entries)[..., ::stride].copy()
-    words = sample.view(f"uint{8 * min(x.dtype.itemsize, 4)}").astype(np.uint32)
-    weights = np.arange(1, 2 * words.shape[-1], 2, dtype=np.uint32)
-    return (words * np.expand_dims(weights, tuple(range(kept_axes)))).sum(-1, dtype=np.uint32)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -85,8 +24,8 @@ class Batch:
     Pass it whole to the function that `clipped_grad` returns, whose loss then gets `data`. It is a
     pytree whose leaves all have the batch's leading axis, so `jax.device_put` shards it, and
     `jax.tree.map` cuts it into chunks or reorders it. Change the data only with `map`: the plan's
-    optimizer refuses the gradient of a batch that was altered in any other way. A batch is as
-    private as the data.
+    optimizer refuses the gradient of a batch that was altered in any other way. A batch also
+    carries the secret of its step's noise, so never save or publish one.
 
     Example:
       >>> import numpy as np, optax, optix_ops as ox
@@ -95,7 +34,8 @@ class Batch:
       ... )
       >>> state = plan.optimizer(optax.sgd(0.1)).init(np.zeros(()))
       >>> [batch] = plan.load(np.arange(4), state, multiple_of=6)
-      >>> batch.map(lambda x: 10 * x).data.tolist(), batch.mask.tolist()
+      >>> data, mask = ox.reveal((batch.map(lambda x: 10 * x).data, batch.mask))
+      >>> data.tolist(), mask.tolist()
       ([0, 10, 20, 30, 0, 0], [True, True, True, True, False, False])
     """
 
@@ -107,21 +47,21 @@ class Batch:
 
     @property
     def data(self) -> PyTree:
-        """The sampled rows of the data, in its structure, and then rows of padding.
+        """The sampled rows and then the padding: the data's structure, with `Private` arrays.
 
         In place of a `Ragged` it has `values` and `lengths` with one document in each row. The loss
         and `map` get a `Ragged` again.
         """
-        return self._rows.data
+        return conceal(self._rows.data)
 
     @property
-    def mask(self) -> Array:
+    def mask(self) -> Private:
         """True for the sampled rows, and false for the padding. It cannot be changed.
 
         In a plan of people its shape is `(people, rows_per_person)`, which also leads `data`.
         """
         mask = self._rows.mask
-        return np.broadcast_to(mask, mask.shape) if isinstance(mask, np.ndarray) else mask
+        return Private(np.broadcast_to(mask, mask.shape) if isinstance(mask, np.ndarray) else mask)
 
     def map(self, f: Callable[[PyTree], PyTree]) -> "Batch":
         """This batch with `f(data)` as its data.
@@ -139,10 +79,9 @@ class Batch:
 
         arrays = jax.tree.map(jnp.asarray, rows.data)
         data, _ = with_auto_axes(lambda x: (mapped(x, rows.mask.ndim), []), arrays, arrays, [])
-        # XLA may compute traced data twice, and round it differently for two checksums.
-        is_final = not any(map(is_traced, jax.tree.leaves(data)))
-        changed = dataclasses.replace(rows, data=data, covers_data=is_final)
-        return batch_of(changed.with_parts(rows.parts()))
+        if any(map(is_traced, jax.tree.leaves(data))):
+            data = computed_once(data)
+        return batch_of(dataclasses.replace(rows, data=data).with_parts(rows.parts()))
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError(
@@ -151,24 +90,25 @@ class Batch:
         )
 
     def __repr__(self) -> str:
-        shapes = jax.tree.map(lambda x: getattr(x, "shape", x), self.data)
+        shapes = jax.tree.map(lambda x: getattr(x, "shape", None), self._rows.data)
         return f"Batch(data of the shapes {shapes})"
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, PyTree]], bool]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, PyTree]], int]:
         names = "data", "mask", "identity", "share"
         children = [(jax.tree_util.GetAttrKey(name), getattr(self._rows, name)) for name in names]
-        return children, self._rows.covers_data
+        return children, self._rows.data_set_rows
 
     @classmethod
-    def tree_unflatten(cls, covers_data: bool, children: Iterable[PyTree]) -> Self:
+    def tree_unflatten(cls, data_set_rows: int, children: Iterable[PyTree]) -> Self:
         self = object.__new__(cls)
         data, mask, identity, share = children
-        self._rows = Rows(data, mask, identity, share, covers_data)
+        self._rows = Rows(data, mask, identity, share, data_set_rows)
         return self
 
 
 def batch_of(rows: Rows) -> Batch:
-    return Batch.tree_unflatten(rows.covers_data, (rows.data, rows.mask, rows.identity, rows.share))
+    children = rows.data, rows.mask, rows.identity, rows.share
+    return Batch.tree_unflatten(rows.data_set_rows, children)
 
 
 def rows_of(function: str, batch: Batch) -> Rows:
@@ -177,8 +117,8 @@ def rows_of(function: str, batch: Batch) -> Rows:
     own = [getattr(x, "dtype", None) for x in (rows.mask, rows.identity, rows.share)]
     if not (
         own == [bool, np.uint32, np.uint32]
-        and rows.share.ndim == 1
-        and rows.share.shape == rows.mask.shape[:1]
+        and rows.share.ndim == 2
+        and rows.share.shape[:1] == rows.mask.shape[:1]
         and rows.identity.shape == (len(rows.share), 2)
         and all(
             np.shape(x)[: rows.mask.ndim] == rows.mask.shape for x in jax.tree.leaves(rows.data)
@@ -193,11 +133,11 @@ def rows_of(function: str, batch: Batch) -> Rows:
     return rows
 
 
-def receipt_of(batch: Batch) -> jax.Array:
+def message_of(batch: Batch) -> jax.Array:
     """The sum of the parts of the rows."""
     arrays = jax.tree.map(jnp.asarray, batch)
     parts, _ = with_auto_axes(lambda batch: (batch._rows.parts(), []), arrays, arrays, [])
-    return parts.sum(dtype=np.uint32)
+    return parts.sum(0, dtype=np.uint32)
 
 
 def _without_batch_axis(result: PyTree) -> PyTree:

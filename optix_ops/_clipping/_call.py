@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from optix_ops._checks import warn
 from optix_ops._clipping import _draws, _stacks
-from optix_ops._clipping._batch import Batch, receipt_of, rows_of
+from optix_ops._clipping._batch import Batch, message_of, rows_of
 from optix_ops._clipping._masks import parse_mask
 from optix_ops._clipping._models import Parts
+from optix_ops._clipping._private import check_public
 from optix_ops._trees import (
     PyTree,
     check_has_weights,
@@ -61,7 +62,7 @@ class Call:
 
     Attributes:
       weights: the tree that the gradient will have, with `None` for leaves that get none.
-      receipt: for a `Batch`, the sum of its rows' parts.
+      message: for a `Batch`, the sum of its rows' parts.
       apply: the user's loss, as a function of the shared arrays, a batch and its key.
       keys: the positions in `shared.constants` of the keys that each example folds.
     """
@@ -70,7 +71,7 @@ class Call:
     shared: Shared
     examples: Examples
     mask: jax.Array
-    receipt: jax.Array | None
+    message: jax.Array | None
     apply: Apply
     keys: Sequence[int] = ()
 
@@ -85,8 +86,9 @@ class Call:
         kwargs: Mapping[str, PyTree],
         mask: ArrayLike | None,
         key: jax.Array | None,
-        padded_size: int | None = None,
     ) -> "Call":
+        model = params.trained, params.fixed
+        check_public(function, params=model, batch=batch, args=args, kwargs=kwargs, mask=mask)
         _check_arguments(function, batch, args, kwargs, mask)
         if key is not None and not (is_array(key) and _draws.may_be_key(key)):
             raise TypeError(
@@ -97,18 +99,18 @@ class Call:
             examples, mask = Examples(rows.data, rows.identity), rows.mask
             if rows.mask.ndim == 2:
                 examples, mask = examples._replace(rows=rows.mask), rows.mask.any(1)
-            receipt = receipt_of(batch)
+            message = message_of(batch)
             kwargs = kwargs if key is None else {**kwargs, "key": key}
         else:
             size = count_examples(function, batch)
             data = _stacks.with_stacks(function, batch)
             examples = Examples(data, key=None if key is None else jax.random.split(key, size))
-            mask, receipt = parse_mask(function, mask, size, padded_size), None
+            mask, message = parse_mask(function, mask, size), None
         check_has_weights(function, params.trained)
         shared, apply = _on_arrays(loss_fn, params, args, kwargs)
         weights, examples = take(params.trained, is_weight)[0], jax.tree.map(jnp.asarray, examples)
-        call = cls(weights, shared, examples, jnp.asarray(mask), receipt, apply)
-        return call if receipt is None else dataclasses.replace(call, keys=call._find_keys())
+        call = cls(weights, shared, examples, jnp.asarray(mask), message, apply)
+        return call if message is None else dataclasses.replace(call, keys=call._find_keys())
 
     def loss_of(self, shared: Shared, example: Examples) -> PyTree:
         """What the loss returns for one example, which it gets as a batch of one."""
@@ -185,7 +187,7 @@ def _check_arguments(
             f"{function}: a Batch brings its own mask, which cannot be changed. Leave mask= out, "
             "and weigh examples inside the loss."
         )
-    data = batch.data if isinstance(batch, Batch) else batch
+    data = rows_of(function, batch).data if isinstance(batch, Batch) else batch
     rows = np.shape(data)[:1] if is_array(data) else ()
     if rows > (1,) and any(is_array(x) and x.shape[:1] == rows for x in args):
         warn(

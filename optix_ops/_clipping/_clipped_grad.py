@@ -6,10 +6,11 @@ from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from optix_ops._checks import check_flag, check_function, check_integer, is_traced, warn
-from optix_ops._clipped import Clipped
+from optix_ops._clipped import Clipped, Receipt
 from optix_ops._clipping import _diagnose, _models
 from optix_ops._clipping._batch import Batch
 from optix_ops._clipping._bounds import Bounds, clipped_sums
@@ -17,6 +18,8 @@ from optix_ops._clipping._call import Call, LossFn
 from optix_ops._clipping._explain import Explanation, complaint_of_built_leaves
 from optix_ops._clipping._microbatches import Sums
 from optix_ops._clipping._over_examples import OverExamples
+from optix_ops._clipping._private import Private, conceal
+from optix_ops._clipping._rows import ROW_COUNT
 from optix_ops._per_example import Gradients
 from optix_ops._trees import PyTree
 
@@ -55,7 +58,7 @@ def clipped_grad(
 
     With the same arguments, `fn.norms` gives the norm of each row's gradient, `fn.diagnose` prints
     what clipping does to the batch, and `fn.explain` shows how each leaf is handled. The first two
-    are not private.
+    have no noise. The losses, `aux` and norms of a `Batch` come as `Private` arrays.
 
     Guarantees: for any loss and any input, adding or removing one example moves the result by at
     most `clip_norm`, up to the rounding of a float32 sum. A masked row, and an example whose
@@ -66,7 +69,7 @@ def clipped_grad(
       clip_norm: the bound on an example's L2 norm over the whole tree. Or a tree of bounds that
         is a prefix of `params`, which clips each subtree by itself.
       has_aux: whether `loss_fn` returns `(loss, aux)`. Then `fn` returns `(grads, aux)`, with
-        `aux` stacked over the examples, zero for masked rows, and not private.
+        `aux` stacked over the examples, and zero for masked rows. It has no noise.
       microbatch_size: how many examples to work on at once. It need not divide the batch.
       automatic: scale every gradient to `clip_norm * g / (|g| + 0.01)` instead (Bu et al.,
         "Automatic Clipping", NeurIPS 2023), which leaves no bound to tune.
@@ -92,7 +95,8 @@ def clipped_value_and_grad(
 ) -> "ClippedGrad":
     """Like `clipped_grad`, but gives `(losses, grads)`, or `((losses, aux), grads)`.
 
-    There is one loss for each row, zero where it is masked. The losses are not private.
+    There is one loss for each row, zero where it is masked. They have no noise, so those of a
+    `Batch` come as a `Private` array.
 
     Example:
       >>> import jax.numpy as jnp, optix_ops as ox
@@ -115,8 +119,6 @@ class ClippedGrad:
     _has_aux: bool
     _microbatch_size: int | None
     _automatic: bool
-    # The length of the batches of `PrivacyPlan.batches`, if a plan made this and they are padded.
-    _padded_size: int | None = None
     # The warning of built leaves, once it has been given. No result depends on it.
     _complaints: list[str] = dataclasses.field(default_factory=list, repr=False)
 
@@ -142,7 +144,7 @@ class ClippedGrad:
         key: jax.Array | None = None,
         **kwargs: object,
     ) -> PyTree:
-        call = self._parse(params, batch, args, kwargs, mask, key, self._padded_size)
+        call = self._parse(params, batch, args, kwargs, mask, key)
         group_sizes = self._bounds.group_sizes(call.weights)
 
         def clip(
@@ -155,9 +157,13 @@ class ClippedGrad:
         losses, aux, _, sums = self._over_examples.run(call, clip)
         weights, structure = jax.tree.flatten(call.weights)
         bound = float(self._bounds.total)
+        receipts: Sequence[Receipt | None] = [None] * len(sums)
+        if call.message is not None:
+            receipts = _receipts(call.message, sums)
+            losses, aux = conceal((losses, aux))
         marked = (
-            Clipped(total, bound, jnp.result_type(weight), len(weights), call.receipt)
-            for total, weight in zip(sums, weights, strict=True)
+            Clipped(total, bound, jnp.result_type(weight), len(weights), receipt)
+            for total, weight, receipt in zip(sums, weights, receipts, strict=True)
         )
         grads = jax.tree.unflatten(structure, marked)
         if self._with_value:
@@ -172,13 +178,14 @@ class ClippedGrad:
         mask: ArrayLike | None = None,
         key: jax.Array | None = None,
         **kwargs: object,
-    ) -> jax.Array:
-        """The norm of each row's whole gradient, before clipping. This is not private.
+    ) -> jax.Array | Private:
+        """The norm of each row's whole gradient, before clipping, and with no noise.
 
         It is 0 for a masked row, and infinite for a gradient that is not finite.
         """
         call = self._parse(params, batch, args, kwargs, mask, key)
-        return _diagnose.norms(self._over_examples, call)
+        norms = _diagnose.norms(self._over_examples, call)
+        return norms if call.message is None else Private(norms)
 
     def diagnose(
         self,
@@ -234,12 +241,24 @@ class ClippedGrad:
         kwargs: Mapping[str, object],
         mask: ArrayLike | None,
         key: jax.Array | None,
-        padded_size: int | None = None,
     ) -> Call:
         # With plain arrays the gradient has the tree of the whole model, even of an NNX one.
         parts = _models.split_model(params) if isinstance(batch, Batch) else _models.whole(params)
         name = self._bounds.function
-        return Call.parse(name, self._loss_fn, parts, batch, args, kwargs, mask, key, padded_size)
+        return Call.parse(name, self._loss_fn, parts, batch, args, kwargs, mask, key)
+
+
+def _receipts(message: jax.Array, sums: Sequence[jax.Array]) -> list[Receipt]:
+    rows = message[ROW_COUNT].astype(np.float32)
+    origin = sum(map(_sum_of_bits, sums[1:]), _sum_of_bits(sums[0]))
+    return [Receipt(message, rows, origin, leaf) for leaf in range(len(sums))]
+
+
+@jax.jit  # Traced once for all leaves of a shape.
+def _sum_of_bits(x: jax.Array) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x.real), np.uint32)
+    # A round number ends in zeros, and would leave the sum's low bits unused.
+    return (bits ^ (bits >> 16)).sum(dtype=np.uint32)
 
 
 def _paths(call: Call) -> list[jax.tree_util.KeyPath]:

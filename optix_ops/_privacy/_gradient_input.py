@@ -108,7 +108,6 @@ def from_examples(
     bounds: Bounds,
     shapes: Shapes,
     mask: ArrayLike | None,
-    padded_size: int | None,
 ) -> Sums:
     """From gradients with a leading axis of examples."""
     for path, leaf in jax.tree.leaves_with_path(gradients):
@@ -116,7 +115,7 @@ def from_examples(
             f"{bounds.function}: gradient '{leaf_name(path)}'", leaf, shapes.get(path)
         )
     size = count_examples(bounds.function, gradients)
-    mask = parse_mask(bounds.function, mask, size, padded_size)
+    mask = parse_mask(bounds.function, mask, size)
     leaves = [Gradients.stacked(jnp.asarray(leaf)) for leaf in jax.tree.leaves(gradients)]
     values = clipped_sums(leaves, bounds.values, bounds.group_sizes(gradients), mask)
     return Sums(values, [leaf.dtype for leaf in leaves], bounds.total)

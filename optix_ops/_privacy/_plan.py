@@ -211,12 +211,12 @@ class PrivacyPlan:
     def clipped_grad(self, loss_fn: LossFn, **options: Unpack[Options]) -> ClippedGrad:
         """`optix_ops.clipped_grad` with this plan's bound. Plain arrays must have their mask."""
         grad = clipped_grad(loss_fn, self._clip_norm, **options)
-        return dataclasses.replace(grad, _padded_size=self._padded_size)
+        return grad
 
     def clipped_value_and_grad(self, loss_fn: LossFn, **options: Unpack[Options]) -> ClippedGrad:
         """`optix_ops.clipped_value_and_grad` with this plan's bound."""
         grad = clipped_value_and_grad(loss_fn, self._clip_norm, **options)
-        return dataclasses.replace(grad, _padded_size=self._padded_size)
+        return grad
 
     def load(
         self,

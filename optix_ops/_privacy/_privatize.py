@@ -128,9 +128,7 @@ class Privatize:
                 leaves, self._bounds, shapes, mask if leaves else None
             )
         else:
-            sums = _gradient_input.from_examples(
-                updates, self._bounds, shapes, mask, self._padded_size
-            )
+            sums = _gradient_input.from_examples(updates, self._bounds, shapes, mask)
         _gradient_input.check_summed_over_shards(self._bounds.function, sums)
         count = optax.safe_increment(state.count)
         # A count that cannot grow would repeat its noise.

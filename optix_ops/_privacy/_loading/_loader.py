@@ -7,7 +7,8 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from optix_ops._clipping._batch import Batch, Rows, batch_of
+from optix_ops._clipping._batch import Batch, batch_of
+from optix_ops._clipping._rows import Rows
 from optix_ops._privacy._loading._data import Data
 from optix_ops._privacy._loading._people import People
 from optix_ops._privacy._run import _state
@@ -64,6 +65,9 @@ class Loader(Sequence[Batch]):
         # The last part makes up the difference, so that all add up to the tag, modulo 2^32.
         parts[-1:] += tag - parts.sum(dtype=np.uint32, keepdims=True)
 
-        own = self._own_rows
-        rows = Rows(self._data.read(indices[own]), indices[own] >= 0, identity[own], parts[own])
+        parts = np.stack([parts, np.ones_like(parts)], 1)
+        own, length = self._own_rows, len(self._data.columns[0])
+        rows = Rows(
+            self._data.read(indices[own]), indices[own] >= 0, identity[own], parts[own], length
+        )
         return batch_of(rows.with_parts(parts[own]))

@@ -135,18 +135,18 @@ def _receipts(leaves: _gradient_input.Leaves) -> list[jax.Array]:
                 f"{subject} has no receipt, because it is not of a Batch. Pass each batch of "
                 "plan.load(data, state) whole to the clipped gradient, and not its data."
             )
-        if not jnp.issubdtype(jnp.result_type(leaf.receipt), jnp.unsignedinteger):
+        if not jnp.issubdtype(jnp.result_type(leaf.receipt.message), jnp.unsignedinteger):
             raise TypeError(
                 f"{subject} was scaled, averaged or cast after clipping, which voids its bound. "
                 "Add up chunks with jax.tree.map(jnp.add, a, b) and devices with jax.lax.psum, and "
                 "put all other transformations inside plan.optimizer."
             )
-        if np.ndim(leaf.receipt):
+        if np.ndim(leaf.receipt.rows):
             raise ValueError(
                 f"{subject} is a stack of several sums. Add up chunks; do not stack them."
             )
-    distinct = {id(leaf.receipt): leaf.receipt for _, leaf in leaves}
-    return [jnp.asarray(receipt).astype(np.uint32) for receipt in distinct.values()]
+    distinct = {id(leaf.receipt.message): leaf.receipt.message for _, leaf in leaves}
+    return [jnp.asarray(receipt)[0].astype(np.uint32) for receipt in distinct.values()]
 
 
 def _warn_of_loss_arguments(extra_args: Mapping[str, object]) -> None:

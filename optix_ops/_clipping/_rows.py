@@ -1,0 +1,106 @@
+"""The arrays of a `Batch`, which can prove which rows they are.
+
+The loader has a message of a few words for the optimizer. Each row has a *part* of it, and the
+parts add up to the message, modulo 2^32. So the message arrives whichever way the batch is cut or
+sharded, and only if each row counts exactly once.
+
+A row does not store its part. It stores a `share`: the part, with a checksum of the row taken off
+the first word. So the part comes back only from a row that is as the loader made it. If the first
+word of the message is 100:
+
+    row    part   checksum   share
+    0       70       12        58
+    1       30       45       -15      (58 + 12) + (-15 + 45) = 100
+
+A row of zeros has the part 0 and is masked, so padding a batch further changes nothing.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from optix_ops._trees import PyTree
+
+# An array of NumPy or of JAX. The loader uses no device, so that worker processes can run it.
+Array = Any
+
+# The word of a part that is 1 in every row of the loader's, so that the message counts the rows.
+ROW_COUNT = 1
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rows:
+    """The arrays of a `Batch`, for the code that makes and clips one.
+
+    Attributes:
+      data: the user's pytree.
+      mask: which rows of `data` are real. Its axes lead those of every array of `data`.
+      identity: two secret words for each row, from which its random draws follow.
+      share: for each row, as many words as the message has.
+      data_set_rows: how many rows the whole data set has.
+    """
+
+    data: PyTree
+    mask: Array
+    identity: Array
+    share: Array
+    data_set_rows: int
+
+    def with_parts(self, parts: Array) -> "Rows":
+        """These rows, with the shares that give them `parts`."""
+        return dataclasses.replace(self, share=parts - self._checksums())
+
+    def parts(self) -> Array:
+        """Each row's part of the message."""
+        return self.share + self._checksums()
+
+    def _checksums(self) -> Array:
+        """In the shape of `share`: each row's checksum, and then zeros."""
+        contents, is_real = _weighted_sums(self.mask, 1), self.mask.astype(np.uint32)
+        for x in jax.tree.leaves(self.data):
+            contents = contents + _weighted_sums(_weighted_sums(x, self.mask.ndim) * is_real, 1)
+        # An odd multiplier of the row's own, so that data which moves to another row shows.
+        checksums = contents * (self.identity[:, 0] | 1) + _weighted_sums(self.identity, 1)
+        return checksums[:, None] * np.eye(1, self.share.shape[1], dtype=np.uint32)
+
+
+def _weighted_sums(x: Array, kept_axes: int) -> Array:
+    """The bits of the entries times 1, 3, 5 and so on, summed over all but the first axes."""
+    if _is_key(x):
+        x = jax.random.key_data(x)
+    lines = x.reshape(*x.shape[:kept_axes], math.prod(x.shape[kept_axes:]))
+    unsigned = f"uint{8 * min(x.dtype.itemsize, 4)}"
+    if isinstance(lines, np.ndarray):  # `einsum` makes no array of the products.
+        words = np.ascontiguousarray(lines).view(unsigned)
+        return np.einsum("...i,i", words, np.arange(1, 2 * words.shape[-1], 2, dtype=np.uint32))
+    words = lines.view(unsigned).astype(np.uint32)
+    weights = 2 * jax.lax.broadcasted_iota(np.uint32, words.shape, kept_axes) + 1
+    return (words * weights).sum(-1, dtype=np.uint32)
+
+
+def _is_key(x: Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def computed_once(tree: PyTree) -> PyTree:
+    """`tree`, in arrays that XLA writes to memory for all their readers.
+
+    XLA may otherwise compute an array again for each reader, and round it differently each time.
+    Two checksums of it would then disagree.
+    """
+
+    def through_a_branch(tree: PyTree) -> PyTree:
+        # On a CPU a barrier does not keep XLA from fusing, but a branch does. The other branch is
+        # never taken, and computes something only so that XLA does not merge the two.
+        def other(x: jax.Array) -> jax.Array:
+            return x if _is_key(x) else (x == 0).astype(x.dtype)
+
+        always = jax.lax.optimization_barrier(np.True_)
+        return jax.lax.cond(always, lambda: tree, lambda: jax.tree.map(other, tree))
+
+    return jax.lax.platform_dependent(
+        tree, cpu=through_a_branch, default=jax.lax.optimization_barrier
+    )
