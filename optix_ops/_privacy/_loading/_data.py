@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from optix_ops._checks import leaf_name
 from optix_ops._clipping._stacks import Column, with_columns
+from optix_ops._privacy._loading._fingerprint import fingerprint
 from optix_ops._trees import PyTree, is_array, is_packed
 
 _NAME = "PrivacyPlan.load"
@@ -70,6 +71,13 @@ class Data:
 
         rows = [_read(x, wanted) for x in self.columns]
         return jax.tree.map(padded, jax.tree.unflatten(self.structure, rows))
+
+    def fingerprint(self) -> bytes | None:
+        """32 bytes that change with the order of the rows, or None if that cannot be seen."""
+        length = len(self.columns[0])
+        has_source = not all(isinstance(x, np.ndarray | Column) for x in self.columns)
+        quick_rows = 1024 if has_source else length
+        return fingerprint(lambda i: jax.tree.leaves(self.read(i)), length, quick_rows, has_source)
 
 
 def _on_host(leaf: PyTree) -> PyTree:

@@ -1,6 +1,7 @@
 """Which rows of the data are whose, and which of them a sampled person gives."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,18 +20,23 @@ class People:
     rows: NDArray[np.int64]
     starts: NDArray[np.int64]
     rows_per_person: int
+    hash_of_ids: bytes
 
     @classmethod
     def parse(cls, people: Ids, num_people: int, rows_per_person: int) -> "People":
-        _, owners, counts = np.unique(_checked_ids(people), return_inverse=True, return_counts=True)
+        ids = _checked_ids(people)
+        distinct, owners, counts = np.unique(ids, return_inverse=True, return_counts=True)
         if len(counts) != num_people:
             raise ValueError(
                 f"{_NAME}: people holds {len(counts)} distinct ids, but the plan has "
                 f"num_people={num_people}. Make the plan for the people who are in the data."
             )
-        return cls(
-            np.argsort(owners, kind="stable"), np.append(0, counts.cumsum()), rows_per_person
-        )
+        rows, starts = np.argsort(owners, kind="stable"), np.append(0, counts.cumsum())
+        return cls(rows, starts, rows_per_person, _hash(distinct))
+
+    def fingerprint(self) -> bytes:
+        """32 bytes that say who has which number. The order of the rows is of no account."""
+        return self.hash_of_ids
 
     def choose(
         self, sampled: NDArray[np.int64], secret: NDArray[np.uint32], step: int
@@ -63,6 +69,21 @@ def _subsets(counts: NDArray[np.int64], numbers: NDArray[np.float64]) -> NDArray
         pick = np.ceil(numbers[:, i] * (highest + 1)).astype(np.int64) - 1
         chosen[:, i] = np.where((chosen[:, :i] == pick[:, None]).any(1), highest, pick)
     return chosen
+
+
+def _hash(distinct: np.ndarray) -> bytes:
+    """The same for 7 and 7.0, and for text and its bytes, since containers differ in those."""
+
+    def plain(x: object) -> object:
+        x = x.item() if isinstance(x, np.generic) else x
+        if isinstance(x, bytes):
+            return x.decode(errors="surrogateescape")
+        return int(x) if isinstance(x, float) and x.is_integer() else x
+
+    ids = distinct.tolist()
+    if distinct.dtype.kind not in "iuU":
+        ids = list(map(plain, ids))
+    return hashlib.sha256(ascii(ids).encode()).digest()
 
 
 def _checked_ids(people: Ids) -> np.ndarray:
