@@ -19,15 +19,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optix_ops._checks import is_traced
-from optix_ops._trees import PackedRows, PyTree, count_examples, is_packed
+from optix_ops._checks import is_traced, leaf_name
+from optix_ops._trees import PyTree
 
 # Integers or booleans: of NumPy, or of JAX where they may be traced.
 Array = np.ndarray | jax.Array
 # No segment of level `k` spans more than `limits[k][d]` items `d + 1` levels below it.
 Limits = tuple[tuple[int, ...], ...]
 # (values, a vector of lengths for each level, limits) -> a `Ragged`, unchecked
-Build = Callable[[PyTree, Sequence[Array], Limits], PackedRows]
+Build = Callable[[PyTree, Sequence[Array], Limits], "PackedRows"]
+
+
+class PackedRows:
+    """A pytree whose arrays do not have one row for each example: a `Ragged`.
+
+    These methods are all that the other parts of the package know of it.
+    """
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        """The number of examples."""
+        raise NotImplementedError
+
+    def _documents(self, function: str) -> "Documents":
+        """Its examples, with their lengths checked in the name of `function`."""
+        raise NotImplementedError
+
+    def _shards(self) -> "tuple[jax.Array, PackedRows] | None":
+        """If it is in shards: the examples of each, and a tree to cut into them along axis 0."""
+        raise NotImplementedError
+
+
+def is_packed(node: object) -> bool:
+    return isinstance(node, PackedRows)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -76,6 +101,22 @@ class Documents:
         """A `Ragged` for each line of `groups`, with every leaf joined along its first axis."""
         values, levels = merge_first_axes(self.gather(groups, self.rooms_for(groups.shape[1])))
         return self.build(values, levels, self.limits)
+
+
+def count_examples(function: str, batch: PyTree) -> int:
+    """The length of the leading axis, which all leaves must share. A `Ragged` has its `len`."""
+    shapes = {
+        leaf_name(path): (len(x),) if is_packed(x) else np.shape(x)
+        for path, x in jax.tree.leaves_with_path(batch, is_packed)
+    }
+    sizes = {shape[:1] for shape in shapes.values()}
+    if len(sizes) != 1 or () in sizes:
+        raise ValueError(
+            f"{function}: the leaves of the batch must share a leading axis of examples, got the "
+            f"shapes {shapes}. Give every array one row for each example, and pad where examples "
+            "differ in size. What is not data, such as a flag, does not belong in the batch."
+        )
+    return sizes.pop()[0]
 
 
 def divide(function: str, batch: PyTree, workers: int) -> PyTree:

@@ -16,14 +16,8 @@ from optix_ops._clipping._batch import Batch, message_of, rows_of
 from optix_ops._clipping._masks import parse_mask
 from optix_ops._clipping._models import Parts
 from optix_ops._clipping._private import check_public
-from optix_ops._trees import (
-    PyTree,
-    check_has_weights,
-    count_examples,
-    is_array,
-    is_weight,
-    take,
-)
+from optix_ops._documents import count_examples
+from optix_ops._trees import PyTree, check_has_weights, is_array, is_weight, take
 
 # (params, batch, *args, **kwargs) -> a number, or a number and anything else
 LossFn = Callable[..., PyTree]

@@ -23,8 +23,8 @@ import numpy as np
 
 from optix_ops._checks import is_traced
 from optix_ops._clipping._microbatches import OnRows, Sums, in_microbatches, zero_where_not
-from optix_ops._documents import Array, Build, Documents, merge_first_axes, rows_at
-from optix_ops._trees import PyTree, is_packed
+from optix_ops._documents import Array, Build, Documents, is_packed, merge_first_axes, rows_at
+from optix_ops._trees import PyTree
 from optix_ops._varying import count_devices
 
 # Each size is compiled by itself, and smaller ones would save too little work to repay that.

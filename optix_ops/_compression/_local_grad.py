@@ -9,9 +9,9 @@ from jax.sharding import Mesh
 
 from optix_ops._checks import check_flag, check_function, check_integer
 from optix_ops._compression._workers import Workers
-from optix_ops._documents import divide, slice_examples
+from optix_ops._documents import count_examples, divide, slice_examples
 from optix_ops._dtypes import wide_dtype, widen
-from optix_ops._trees import PyTree, check_has_weights, count_examples, is_array, is_weight, take
+from optix_ops._trees import PyTree, check_has_weights, is_array, is_weight, take
 
 # (params, batch, *args, **kwargs) -> the batch's mean loss, or that and a tree of other results.
 LossFn = Callable[..., jax.Array | tuple[jax.Array, PyTree]]

@@ -14,10 +14,11 @@ from optix_ops._checks import is_traced, leaf_name
 from optix_ops._clipped import Clipped
 from optix_ops._clipping._bounds import Bounds, clipped_sums
 from optix_ops._clipping._masks import parse_mask
+from optix_ops._documents import count_examples
 from optix_ops._dtypes import widen
 from optix_ops._hyperparams import Scalar
 from optix_ops._per_example import Gradients
-from optix_ops._trees import PyTree, count_examples, is_weight
+from optix_ops._trees import PyTree, is_weight
 from optix_ops._varying import varying_axes
 
 Shapes = Mapping[jax.tree_util.KeyPath, tuple[int, ...]]

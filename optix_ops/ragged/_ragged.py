@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optix_ops._checks import check_function, check_integer
-from optix_ops._documents import Array, Documents, Limits, fits_numpy, merge_first_axes
-from optix_ops._trees import PackedRows, PyTree
+from optix_ops._documents import Array, Documents, Limits, PackedRows, fits_numpy, merge_first_axes
+from optix_ops._trees import PyTree
 from optix_ops.ragged._indexing import documents_of, parse_index, take_documents
 from optix_ops.ragged._lengths import Lengths, as_counts, as_levels, check_lengths
 from optix_ops.ragged._rows import count_rows, nan_unless, take_or_make_up, where_rows

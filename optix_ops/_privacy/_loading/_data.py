@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from optix_ops._checks import leaf_name
 from optix_ops._clipping._stacks import Column, with_columns
+from optix_ops._documents import is_packed
 from optix_ops._privacy._loading._fingerprint import fingerprint
-from optix_ops._trees import PyTree, is_array, is_packed
+from optix_ops._trees import PyTree, is_array
 
 _NAME = "PrivacyPlan.load"
 # In bytes, as XLA wants its buffers on a CPU.
