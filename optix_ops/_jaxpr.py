@@ -11,7 +11,9 @@ what JAX would compile for it, which works for kinds that this file has never he
 """
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
@@ -22,6 +24,14 @@ Atom = core.Var | core.Literal
 Known = dict[core.Var, jax.Array]
 # Gives an equation's results from its inputs.
 Apply = Callable[[core.JaxprEqn, Sequence[jax.Array]], Sequence[jax.Array]]
+# (a program's number in its equation, the program, its inputs) -> its outputs
+RunInner = Callable[[int, core.ClosedJaxpr, Sequence[jax.Array]], list[jax.Array]]
+# What `jax.make_jaxpr(..., return_shape=True)` gives: a program, and the tree of its results.
+Traced = tuple[core.ClosedJaxpr, Any]
+T = TypeVar("T")
+
+# The primitives that turn a key, which is their first operand, into random numbers.
+DRAWS = ("random_bits", "raw_bits", "random_gamma", "random_poisson")
 
 
 class Call(enum.Enum):
@@ -118,6 +128,81 @@ def with_inner(equations: Sequence[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
         yield eqn
         for inner in inner_programs(eqn):
             yield from with_inner(inner.eqns)
+
+
+def loop_parts(
+    loop: core.JaxprEqn, operands: Sequence[T]
+) -> tuple[core.ClosedJaxpr, list[T], list[T], list[T]]:
+    """The body of a `scan` or a `while`, and the operands that it gets: fixed, carried, sliced."""
+    if loop.primitive.name == "while":  # Its first operands are for the condition alone.
+        program, start = loop.params["body_jaxpr"], loop.params["cond_nconsts"]
+        whole, carried = len(operands), len(loop.outvars)
+    else:
+        # JAX versions spell the counts differently, but only sliced operands lose an axis.
+        program, start = loop.params["jaxpr"], 0
+        whole = _count_unsliced(loop.invars, program.jaxpr.invars)
+        carried = _count_unsliced(loop.outvars, program.jaxpr.outvars)
+    fixed, each = whole - carried, list(operands)
+    return program, each[start:fixed], each[fixed:whole], each[whole:]
+
+
+def _count_unsliced(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+    """How many of a scan's operands have the same shape outside the body as inside."""
+    shapes = ([getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (outer, inner))
+    return sum(outside == inside for outside, inside in zip(*shapes, strict=True))
+
+
+def can_rebuild(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name in ("scan", "while", "cond") or kind_of_call(eqn) is not None
+
+
+def rebuilt(
+    eqn: core.JaxprEqn,
+    inputs: Sequence[jax.Array],
+    run_inner: RunInner,
+    start_carry: Callable[[list[jax.Array]], list[jax.Array]],
+) -> Sequence[jax.Array]:
+    """The results of a call, a loop or a choice, with `run_inner` running its body or branches.
+
+    A call is opened, and so loses its rules for derivatives.
+    """
+    params = eqn.params
+    if kind_of_call(eqn):
+        if needs_barrier(eqn):
+            inputs = jax.lax.optimization_barrier(inputs)
+        return run_inner(0, body(eqn), inputs)
+    if eqn.primitive.name == "cond":
+        branches = [functools.partial(run_inner, *pair) for pair in enumerate(params["branches"])]
+        return jax.lax.switch(inputs[0], branches, inputs[1:])
+    program, fixed, carried, sliced = loop_parts(eqn, inputs)
+
+    def step(
+        carry: list[jax.Array], slices: list[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        results = run_inner(0, program, fixed + carry + slices)
+        return results[: len(carry)], results[len(carry) :]
+
+    if eqn.primitive.name == "scan":
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        last, stacked = jax.lax.scan(step, start_carry(carried), sliced, **options)
+        return last + stacked
+
+    def goes_on(carry: list[jax.Array]) -> jax.Array:
+        [flag] = run_inner(1, params["cond_jaxpr"], [*inputs[: params["cond_nconsts"]], *carry])
+        return flag
+
+    def next_carry(carry: list[jax.Array]) -> list[jax.Array]:
+        # `jax.vmap` leaves a flag for each of its rows, and a row that is done stays as it is.
+        flags, new = goes_on(carry), step(carry, [])[0]
+        if not flags.ndim:
+            return new
+        axes = range(flags.ndim)
+        return [
+            jax.lax.select(jax.lax.broadcast_in_dim(flags, x.shape, axes), x, old)
+            for x, old in zip(new, carry, strict=True)
+        ]
+
+    return jax.lax.while_loop(lambda carry: goes_on(carry).any(), next_carry, start_carry(carried))
 
 
 def bind(eqn: core.JaxprEqn, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._checks import check_function, is_traced, leaf_name
+from optix_ops._clipping._draws import OwnDraws, numbered, repeated
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._private import Private, conceal
 from optix_ops._clipping._rows import Rows, computed_once
-from optix_ops._clipping._stacks import map_example
+from optix_ops._clipping._stacks import map_example, with_raggeds
 from optix_ops._per_example import per_example
 from optix_ops._trees import PyTree
 
@@ -67,18 +68,30 @@ class Batch:
         """This batch with `f(data)` as its data.
 
         `f` is traced by JAX and called on batches of one example, as the loss is, so it cannot mix
-        examples.
+        examples. What it draws at random for each row is that example's own, whatever the key.
         """
         check_function("Batch.map", "f", f)
         rows = rows_of("Batch.map", self)
 
-        def mapped(data: PyTree, axes: int) -> PyTree:
-            if axes == 0:
-                return _without_batch_axis(map_example(f, jax.tree.map(lambda x: x[None], data)))
-            return per_example(lambda row: (mapped(row, axes - 1), []), data)[0]
+        def on_row(data: PyTree, identity: jax.Array) -> PyTree:
+            def on_copies(batch: PyTree, copies: int) -> PyTree:
+                return f(with_raggeds(repeated(batch, copies)))
 
-        arrays = jax.tree.map(jnp.asarray, rows.data)
-        data, _ = with_auto_axes(lambda x: (mapped(x, rows.mask.ndim), []), arrays, arrays, [])
+            def with_own_draws(batch: PyTree) -> PyTree:
+                return OwnDraws.find("Batch.map", on_copies, batch)(batch, identity)
+
+            batch = jax.tree.map(lambda x: x[None], data)
+            return _without_batch_axis(map_example(with_own_draws, batch))
+
+        def on_person(data: PyTree, identity: jax.Array) -> PyTree:
+            return on_each(on_row, (data, numbered(identity, rows.mask.shape[1])))
+
+        def on_each(function: Callable[..., PyTree], arrays: PyTree) -> PyTree:
+            return per_example(lambda one: (function(*one), []), arrays)[0]
+
+        on_example = on_row if rows.mask.ndim == 1 else on_person
+        arrays = jax.tree.map(jnp.asarray, (rows.data, rows.identity))
+        data, _ = with_auto_axes(lambda x: (on_each(on_example, x), []), arrays, arrays, [])
         if any(map(is_traced, jax.tree.leaves(data))):
             data = computed_once(data)
         return batch_of(dataclasses.replace(rows, data=data).with_parts(rows.parts()))

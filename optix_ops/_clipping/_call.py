@@ -106,13 +106,13 @@ class Call:
         call = cls(weights, shared, examples, jnp.asarray(mask), message, apply)
         return call if message is None else dataclasses.replace(call, keys=call._find_keys())
 
-    def loss_of(self, shared: Shared, example: Examples) -> PyTree:
-        """What the loss returns for one example, which it gets as a batch of one."""
+    def loss_of(self, shared: Shared, example: Examples, copies: int = 1) -> PyTree:
+        """What the loss returns for one example, which it gets as a batch of one or of copies."""
         constants = list(shared.constants)
         for i in self.keys:
             assert example.identity is not None
             constants[i] = _draws.folded(constants[i], example.identity)
-        batch = jax.tree.map(lambda x: x[None], example.data)
+        batch = _draws.repeated(jax.tree.map(lambda x: x[None], example.data), copies)
         return self.apply(Shared(shared.weights, constants), batch, example.key)
 
     def trace(self, shared: Shared, examples: Examples, size: int) -> core.Jaxpr:

@@ -18,7 +18,7 @@ from optix_ops._clipping._microbatches import Sums
 from optix_ops._clipping._over_examples import OverExamples, Results
 from optix_ops._dtypes import promoted
 from optix_ops._hyperparams import Scalar
-from optix_ops._jaxpr import with_inner
+from optix_ops._jaxpr import DRAWS, with_inner
 from optix_ops._per_example import Gradients
 from optix_ops._trees import PyTree
 
@@ -168,7 +168,7 @@ def _compare_with_plain(
     """What the loss and the gradient of `batch` are of those of its examples."""
     shared, size = call.shared, len(jax.tree.leaves(batch)[0])
     equations = list(with_inner(call.trace(shared, call.examples, 1).eqns))
-    if size < 2 or any(eqn.primitive.name == "random_bits" for eqn in equations):
+    if size < 2 or any(eqn.primitive.name in DRAWS for eqn in equations):
         return "unknown", "unknown"
     dtypes = {str(getattr(x.aval, "dtype", None)) for eqn in equations for x in eqn.outvars}
     tolerance = _HALF_TOLERANCE if dtypes & {"float16", "bfloat16"} else _TOLERANCE

@@ -12,9 +12,12 @@ import numpy as np
 from optix_ops._clipping import _people, _stacks
 from optix_ops._clipping._call import Call, Examples, Shared
 from optix_ops._clipping._comparisons import warn_of_comparisons
+from optix_ops._clipping._draws import OwnDraws
+from optix_ops._clipping._loose_draws import loose_draws
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._microbatches import Sums, in_microbatches, zero_where_not
-from optix_ops._per_example import Gradients, per_example
+from optix_ops._jaxpr import Traced
+from optix_ops._per_example import Gradients, OfExample, per_example
 from optix_ops._trees import PyTree, is_array
 from optix_ops._varying import vary_with
 
@@ -45,7 +48,8 @@ class OverExamples:
 
             def on_rows(rows: Examples, mask: jax.Array, onto: Sums | None) -> tuple[PyTree, Sums]:
                 differentiate = functools.partial(self._differentiate, call, shared)
-                (losses, aux), gradients = per_example(differentiate, rows)
+                revise = functools.partial(self._with_own_draws, call, shared)
+                (losses, aux), gradients = per_example(differentiate, rows, revise)
                 by_row, sums = reduce(gradients, mask, onto)
                 return jax.tree.map(lambda x: zero_where_not(mask, x), (losses, aux, by_row)), sums
 
@@ -86,6 +90,35 @@ class OverExamples:
             )
 
         return jax.value_and_grad(loss, has_aux=True)(shared.weights)
+
+    def _with_own_draws(
+        self, call: Call, shared: Shared, traced: Traced, blank: Examples
+    ) -> OfExample | None:
+        """What replaces `_differentiate`, if its trace has draws that examples must not share.
+
+        Each row of a person needs its own, so the rows are then differentiated one by one.
+        """
+        if not loose_draws(traced[0].jaxpr):
+            return None
+
+        def on_copies(row: Examples, copies: int) -> tuple[PyTree, list[jax.Array]]:
+            def loss(weights: list[jax.Array]) -> tuple[jax.Array, PyTree]:
+                result = call.loss_of(shared._replace(weights=weights), row, copies)
+                if copies == 1:
+                    return self._loss_and_aux(result)
+                return jnp.sum(result[0] if self.has_aux else result), None
+
+            return jax.value_and_grad(loss, has_aux=True)(shared.weights)
+
+        def of_row(row: Examples) -> tuple[PyTree, list[jax.Array]]:
+            return own(row, row.identity)
+
+        if blank.rows is None:
+            own = OwnDraws.find(self.function, on_copies, blank, traced)
+            return of_row if own.draws else None
+        row = jax.tree.map(lambda x: x[0], _people.rows_as_examples(blank))
+        own = OwnDraws.find(self.function, on_copies, row)
+        return functools.partial(_people.mean_of_gradients, of_row) if own.draws else None
 
     def _loss_and_aux(self, result: PyTree) -> tuple[jax.Array, PyTree]:
         """What the loss returned, checked."""

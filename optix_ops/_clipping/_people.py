@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._clipping._call import Examples
+from optix_ops._clipping._draws import numbered
 from optix_ops._clipping._microbatches import OnRows, Sums, zero_where_not
 from optix_ops._dtypes import widen
 from optix_ops._trees import PyTree
@@ -32,15 +33,35 @@ def mean_over_rows(
     loss: Callable[[Examples], tuple[jax.Array, PyTree]], person: Examples
 ) -> tuple[jax.Array, PyTree]:
     """The mean loss of a person's real rows, and the aux of each row."""
+    return _mean(*jax.vmap(loss)(rows_as_examples(person)), person)
+
+
+def mean_of_gradients(
+    differentiate: Callable[[Examples], tuple[PyTree, list[jax.Array]]], person: Examples
+) -> tuple[PyTree, list[jax.Array]]:
+    """The value and gradient of `mean_over_rows`, from those of each row."""
+    (losses, aux), gradients = jax.vmap(differentiate)(rows_as_examples(person))
+    results, shares = jax.value_and_grad(_mean, has_aux=True)(widen(losses), aux, person)
+
+    def weighted_sum(x: jax.Array) -> jax.Array:
+        return (x * jnp.expand_dims(shares, range(1, x.ndim)).astype(x.dtype)).sum(0)
+
+    return results, list(map(weighted_sum, gradients))
+
+
+def rows_as_examples(person: Examples) -> Examples:
     is_real, identity = person.rows, person.identity
     assert is_real is not None and identity is not None
     # A real row stands in for the padding, on which the loss could be NaN. Zero times that is NaN.
     numbers = jnp.arange(len(is_real), dtype=np.uint32)
     sources = jnp.where(is_real, numbers, is_real.argmax().astype(np.uint32))
     data = jax.tree.map(lambda x: x[sources], person.data)
-    # Each row has its own draws.
-    identities = jax.vmap(lambda number: jnp.append(identity, number))(numbers)
-    losses, aux = jax.vmap(loss)(Examples(data, identities))
+    return Examples(data, numbered(identity, len(is_real)))
+
+
+def _mean(losses: jax.Array, aux: PyTree, person: Examples) -> tuple[jax.Array, PyTree]:
+    is_real = person.rows
+    assert is_real is not None
     total = jnp.sum(widen(losses), where=is_real)
     mean = total / jnp.maximum(is_real.sum(dtype=total.dtype), 1)
     return mean, jax.tree.map(lambda x: zero_where_not(is_real, x), aux)

@@ -180,7 +180,10 @@ def size_by_size(
 
 
 def map_example(f: Callable[[PyTree], PyTree], example: PyTree) -> PyTree:
-    """`f` on a batch of one example, at its own size. What it returns has `Stack`s again."""
+    """`f` on a batch of one example, whose `Stack`s are cut to its own size.
+
+    Each `Ragged` that `f` returns becomes a `Stack`.
+    """
     stack = find_stack(example)
     if stack is None:
         return f(example)
@@ -199,7 +202,7 @@ def map_example(f: Callable[[PyTree], PyTree], example: PyTree) -> PyTree:
                 )
             return Column(documents, stack.size, stack.sizes).stack(np.arange(1))
 
-        return jax.tree.map(stacked, f(with_raggeds(_resized(example, size))), is_leaf=is_packed)
+        return jax.tree.map(stacked, f(_resized(example, size)), is_leaf=is_packed)
 
     results = [at_size(size) for size in stack.sizes]
     _check_alike("Batch.map", "the result of f", results)

@@ -9,7 +9,7 @@
 5. Take the norms (`_norms`) and the sums (`_sums`), in the hardware's precision (`_arithmetic`).
 """
 
-from optix_ops._per_example._gradients import Gradients, per_example
+from optix_ops._per_example._gradients import Gradients, OfExample, per_example
 from optix_ops._per_example._sums import norms, weighted_sums
 
-__all__ = ["Gradients", "norms", "per_example", "weighted_sums"]
+__all__ = ["Gradients", "OfExample", "norms", "per_example", "weighted_sums"]

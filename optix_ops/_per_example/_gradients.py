@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optix_ops._jaxpr import Traced
 from optix_ops._per_example._blocks import Place, blocks
 from optix_ops._per_example._holders import Built
 from optix_ops._per_example._isolation import refuse_collectives
@@ -15,6 +16,11 @@ from optix_ops._per_example._program import Program
 from optix_ops._per_example._reuse import reuse_products
 from optix_ops._per_example._shortcuts import take_shortcuts
 from optix_ops._trees import PyTree
+
+# One example -> (its results, its gradients)
+OfExample = Callable[[PyTree], tuple[PyTree, list[jax.Array]]]
+# (the trace of such a function, an example of zeros) -> a function to take in its place, or None
+Revise = Callable[[Traced, PyTree], OfExample | None]
 
 
 @jax.tree_util.register_dataclass
@@ -36,14 +42,17 @@ class Gradients:
 
 
 def per_example(
-    function: Callable[[PyTree], tuple[PyTree, list[jax.Array]]], batch: PyTree
+    function: OfExample, batch: PyTree, revise: Revise | None = None
 ) -> tuple[PyTree, list[Gradients]]:
     """As `jax.vmap(function)(batch)` for a function that returns `(results, gradients)`.
 
-    Examples meet only in `weighted_sums`, whatever `function` does.
+    Examples meet only in `weighted_sums`, whatever `function` does. `revise` sees the trace that
+    is made here anyway, and may name another function to map instead.
     """
     blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), batch)
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(blank)
+    if revise and (revised := revise((jaxpr, shapes), blank)):
+        return per_example(revised, batch)
     refuse_collectives(jaxpr.jaxpr)
     program = Program(jaxpr)
     results, gradients = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)

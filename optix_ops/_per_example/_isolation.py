@@ -9,13 +9,13 @@ from collections.abc import Hashable
 import jax
 from jax.extend import core
 
-from optix_ops._jaxpr import has_users_batching_rule, inner_programs, with_inner
+from optix_ops._jaxpr import DRAWS, has_users_batching_rule, inner_programs, with_inner
 
 # These name an axis, but send nothing over it.
 _LOCAL = ("axis_index", "pvary")
 # With any other `vmap_method`, a callback or a foreign function is given the whole batch.
 _ONE_AT_A_TIME = (None, "sequential", "sequential_unrolled")
-_DRAWS = ("random_bits", "random_fold_in", "random_split")
+_USE_A_KEY = (*DRAWS, "random_fold_in", "random_split")
 
 
 def sees_the_batch(eqn: core.JaxprEqn) -> bool:
@@ -30,7 +30,7 @@ def sees_the_batch(eqn: core.JaxprEqn) -> bool:
 
 def _draws_from_the_first_key(eqn: core.JaxprEqn) -> bool:
     """XLA's own generator, which is behind the `rbg` keys, does so for a whole batch."""
-    if eqn.primitive.name not in _DRAWS:
+    if eqn.primitive.name not in _USE_A_KEY:
         return eqn.primitive.name == "rng_bit_generator"
     key = eqn.invars[0].aval
     return isinstance(key, jax.core.ShapedArray) and "rbg" in str(key.dtype)

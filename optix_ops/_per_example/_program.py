@@ -13,17 +13,14 @@ of the program, and so is shared. The other four are the example's own.
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
 from optix_ops import _jaxpr
 from optix_ops._per_example._substitutes import replay
-
-if TYPE_CHECKING:
-    from optix_ops._per_example._products import Product
 
 # A call with a rule for its derivative stays whole, in case a clipped sum is itself differentiated.
 _OPENED = (_jaxpr.Call.PLAIN, _jaxpr.Call.REMAT)
@@ -43,7 +40,7 @@ class Value:
       constant: its array, if the program closes over it, as over the parameters.
       is_literal: whether that constant was written into the jaxpr, and so is known while tracing.
       is_own: whether it may depend on the example. If not, all examples share it.
-      description: where `_rules.products` keeps what it found: products, or why there are none.
+      notes: what the readers of the program have worked out about it, each under its own key.
     """
 
     aval: ArrayType
@@ -51,7 +48,7 @@ class Value:
     constant: jax.Array | None = None
     is_literal: bool = False
     is_own: bool = False
-    description: "list[Product] | str | None" = None
+    notes: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -147,11 +144,9 @@ class Loop(Step):
 
     def __init__(self, eqn: core.JaxprEqn, inputs: list[Value]) -> None:
         super().__init__("scan", eqn.params, inputs, jax.lax.scan, bool(eqn.effects))
-        body = eqn.params["jaxpr"]
-        # JAX versions spell the counts differently, but only sliced operands lose an axis.
-        carried = _count_unsliced(eqn.outvars, body.jaxpr.outvars)
-        whole = _count_unsliced(eqn.invars, body.jaxpr.invars)
-        fixed = whole - carried
+        body, *parts = _jaxpr.loop_parts(eqn, inputs)
+        fixed, carried, _ = map(len, parts)
+        whole = fixed + carried
         inner = inputs[:fixed] + [Value(var.aval) for var in body.jaxpr.invars[fixed:]]
         self.body: list[Step] = []
         results = _inline(body.jaxpr, body.consts, inner, self.body)
@@ -331,12 +326,6 @@ def _behind_barrier(inputs: list[Value], steps: list[Step]) -> list[Value]:
     steps.append(Barrier(arrays))
     hidden = dict(zip(arrays, steps[-1].outputs, strict=True))
     return [hidden.get(x, x) for x in inputs]
-
-
-def _count_unsliced(outer: Sequence[_jaxpr.Atom], inner: Sequence[_jaxpr.Atom]) -> int:
-    """How many of a scan's operands have the same shape outside the body as inside."""
-    shapes = ([getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (outer, inner))
-    return sum(outside == inside for outside, inside in zip(*shapes, strict=True))
 
 
 def _add_needs(steps: Sequence[Step], needed: Needed) -> None:

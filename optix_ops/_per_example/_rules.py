@@ -31,18 +31,20 @@ SAME_NUMBERS = ("convert_element_type", "copy", "name", "pvary", "reshard", "sha
 def products(value: Value) -> list[Product]:
     """Products whose sum is `value`."""
     # Many paths can lead back to one value, so each is described once.
-    if value.description is None:
+    found: list[Product] | str | None = value.notes.get(products)  # A string says why none.
+    if found is None:
         try:
-            value.description = [p for term in summands(value) for p in _products_of_term(term)]
-            if len(value.description) > _MOST_TERMS:
+            found = [p for term in summands(value) for p in _products_of_term(term)]
+            if len(found) > _MOST_TERMS:
                 raise NoProduct(f"it is a sum of over {_MOST_TERMS} terms")
         except NoProduct as reason:
-            value.description = str(reason)
+            found = str(reason)
         except RecursionError:
-            value.description = "too many steps lie between it and its layer"
-    if isinstance(value.description, str):
-        raise NoProduct(value.description)
-    return value.description
+            found = "too many steps lie between it and its layer"
+        value.notes[products] = found
+    if isinstance(found, str):
+        raise NoProduct(found)
+    return found
 
 
 def _products_of_term(term: Value) -> list[Product]:

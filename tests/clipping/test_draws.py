@@ -21,7 +21,8 @@ def batches(key=3):
 def draws(loss, batch, *args, params=1.0, **kwargs):
     """The loss of each row."""
     params = jnp.array(params) if isinstance(params, float) else params
-    return np.asarray(ox.clipped_value_and_grad(loss, 1.0)(params, batch, *args, **kwargs)[0])
+    losses, _ = ox.clipped_value_and_grad(loss, 1.0)(params, batch, *args, **kwargs)
+    return np.asarray(ox.reveal(losses))
 
 
 def uniform(w, _, key):
