@@ -25,8 +25,9 @@ from optix_ops._clipping._clipped_grad import (
 from optix_ops._privacy._accounting import _epsilon as _accounting
 from optix_ops._privacy._accounting import _events
 from optix_ops._privacy._loading._data import Data
+from optix_ops._privacy._loading._ids import Ids
 from optix_ops._privacy._loading._loader import Loader
-from optix_ops._privacy._loading._people import Ids, People
+from optix_ops._privacy._loading._people import People
 from optix_ops._privacy._mechanism import BandedNoise, IndependentNoise
 from optix_ops._privacy._optimizers import corrected_adam
 from optix_ops._privacy._privatize import Privatize
@@ -377,7 +378,7 @@ class PrivacyPlan:
         if people is None:
             raise ValueError(f"{function}: a plan of people needs people=, the id of each row.")
         owners = People.parse(people, population, self.rows_per_person)
-        return Data.parse(data, len(owners.rows), "the length of people"), owners
+        return Data.parse(data, len(owners.rows), "the length of people", owners), owners
 
     def _progress(self, function: str, state: PyTree) -> Progress:
         """How far `state` is, or without one the end of the plan."""

@@ -1,96 +1,144 @@
-"""Reads rows from the user's data: arrays, `Ragged`s, sources, or a tree of them."""
+"""Reads rows from the user's data, by position and exactly.
 
+`parse` gives each part of the user's tree a `Reader`, and refuses what cannot be read exactly:
+
+    _containers.py   tells the containers apart, and makes a dict of each table
+    _readers.py      arrays, memory maps and documents
+    _arrow.py        Arrow and Hugging Face
+    _sources.py      lists and sources, whose examples are read one at a time
+    _numbers.py      the change to a batch's dtypes, which all of them share
+"""
+
+import collections
 import dataclasses
 import math
-from typing import Protocol
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from optix_ops._checks import leaf_name
-from optix_ops._clipping._stacks import Column, with_columns
+from optix_ops._clipping._stacks import with_columns
 from optix_ops._documents import is_packed
+from optix_ops._privacy._loading._containers import count_rows, is_whole, readers_of, with_dicts
 from optix_ops._privacy._loading._fingerprint import fingerprint
-from optix_ops._trees import PyTree, is_array
+from optix_ops._privacy._loading._numbers import HOW_TO_MARK, LOAD, batch_dtype, check_exact
+from optix_ops._privacy._loading._people import People
+from optix_ops._privacy._loading._readers import DocumentReader, Indices, Reader
+from optix_ops._privacy._loading._sources import SURVEYED_ROWS
+from optix_ops._privacy._loading._spread import spread
+from optix_ops._trees import PyTree
 
-_NAME = "PrivacyPlan.load"
 # In bytes, as XLA wants its buffers on a CPU.
 _ALIGNMENT = 64
-
-
-class Source(Protocol):
-    """Examples that are read one at a time, as from Grain or PyTorch."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> PyTree: ...
+# So many examples or people give the share that has a NaN to about 0.02. They are read in blocks
+# that are smaller than a batch.
+_SEARCHED_FOR_NAN, _SEARCHED_AT_ONCE = 1024, 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Data:
-    """`columns` are the leaves of the user's tree, each an array, documents or a source."""
+    """`readers` are the leaves of the user's tree, each with `length` rows."""
 
-    columns: list[np.ndarray | Column | Source]
+    readers: list[Reader]
     structure: jax.tree_util.PyTreeDef
+    length: int
     # Whether JAX keeps 64-bit numbers. A worker process may not have been told.
     keeps_64_bits: bool
 
     @classmethod
-    def parse(cls, data: PyTree, length: int, argument: str) -> "Data":
-        """`argument` names what says that `data` has `length` rows."""
+    def parse(
+        cls, data: PyTree, length: int, argument: str, people: People | None = None
+    ) -> "Data":
+        """`argument` names what says that `data` has `length` rows, and `people` whose they are."""
+        keeps_64_bits = jax.config.read("jax_enable_x64")
         leaves, structure = jax.tree.flatten_with_path(
-            data, lambda node: is_packed(node) or _is_list_of(length, node)
+            with_dicts(data, length), lambda node: is_whole(length, node)
         )
-        lengths = {leaf_name(path): _length(leaf) for path, leaf in leaves}
+        lengths = {leaf_name(path): count_rows(leaf) for path, leaf in leaves}
         if set(lengths.values()) != {length}:
             found = dict(list(lengths.items())[:10])
             raise ValueError(
-                f"{_NAME}: each array of data must have {length} rows, as {argument} says. "
+                f"{LOAD}: each array of data must have {length} rows, as {argument} says. "
                 + (f"Got a list of {len(data)} items. " if isinstance(data, list) else "")
                 + f"Got the lengths {found}. Pass arrays with one row for each example, or a "
                 "source with __len__ and __getitem__, and make the plan for their length."
             )
-        for path, leaf in leaves:
-            if is_array(leaf) or is_packed(leaf):
-                for inner, array in jax.tree.leaves_with_path(leaf):
-                    _check_numbers((*path, *inner), array)
-        columns = with_columns(_NAME, [_on_host(leaf) for _, leaf in leaves])
-        return cls(columns, structure, jax.config.read("jax_enable_x64"))
+        # All documents are taken together, since an example has one size for all of its own.
+        raggeds = [_checked_ragged(path, x, keeps_64_bits) for path, x in leaves if is_packed(x)]
+        documents = map(DocumentReader, with_columns(LOAD, raggeds))
+        parts = [
+            next(documents) if is_packed(x) else readers_of(path, x, keeps_64_bits)
+            for path, x in leaves
+        ]
+        parsed = cls(*jax.tree.flatten(jax.tree.unflatten(structure, parts)), length, keeps_64_bits)
+        parsed._refuse_mostly_nan(people)
+        return parsed
 
-    def read(self, indices: NDArray[np.int64]) -> PyTree:
+    def read(self, indices: Indices) -> PyTree:
         """The rows at `indices`, which may have any shape, in JAX's dtypes. -1 gives zeros."""
         is_real = indices >= 0
         wanted = indices[is_real]
 
         def padded(rows: np.ndarray) -> np.ndarray:
-            with jax.enable_x64(self.keeps_64_bits):
-                dtype = jax.dtypes.canonicalize_dtype(rows.dtype.newbyteorder("="))
+            dtype = batch_dtype("", rows.dtype, self.keeps_64_bits)
             result = _aligned_zeros((*indices.shape, *rows.shape[1:]), dtype)
             result[is_real] = rows
             return result
 
-        rows = [_read(x, wanted) for x in self.columns]
+        rows = [reader.take(wanted) for reader in self.readers]
         return jax.tree.map(padded, jax.tree.unflatten(self.structure, rows))
 
     def fingerprint(self) -> bytes | None:
-        """32 bytes that change with the order of the rows, or None if that cannot be seen."""
-        length = len(self.columns[0])
-        has_source = not all(isinstance(x, np.ndarray | Column) for x in self.columns)
-        quick_rows = 1024 if has_source else length
-        return fingerprint(lambda i: jax.tree.leaves(self.read(i)), length, quick_rows, has_source)
+        """32 bytes that change with the order of the rows, or None if that cannot be seen.
+
+        Compare two with `same_order`, which allows for a container that was too slow to cover.
+        """
+
+        def contents(indices: Indices) -> list[np.ndarray]:
+            return [x for reader in self.readers for x in reader.contents(indices)]
+
+        quick_rows = min(reader.quick_rows for reader in self.readers)
+        return fingerprint(contents, self.length, quick_rows, self._has_source)
+
+    @property
+    def _has_source(self) -> bool:
+        return any(reader.is_source for reader in self.readers)
+
+    def _refuse_mostly_nan(self, people: People | None) -> None:
+        """An example with a NaN adds nothing, nor does a person with one. Most must add something.
+
+        The leaves count together: 20 columns that each lack a tenth leave 12% of the rows whole.
+        """
+        count = SURVEYED_ROWS if self._has_source else _SEARCHED_FOR_NAN
+        # A line of rows for each example or person, filled up with -1.
+        lines = people.some_rows(count) if people else spread(self.length, count)[:, None]
+        lost, by_leaf = 0, collections.Counter[str]()
+        for block in np.split(lines, range(_SEARCHED_AT_ONCE, len(lines), _SEARCHED_AT_ONCE)):
+            has_nan, is_real = np.zeros(block.shape, bool), block >= 0
+            found = [reader.find_nan(block[is_real]) for reader in self.readers]
+            for path, flags in jax.tree.leaves_with_path(jax.tree.unflatten(self.structure, found)):
+                has_nan[is_real] |= flags
+                by_leaf[leaf_name(path)] += int(flags.sum())
+            lost += int(has_nan.any(1).sum())
+        if 2 * lost > len(lines):
+            raise ValueError(
+                f"{LOAD}: most {'people' if people else 'rows'} of the data have a NaN, most often "
+                f"in '{by_leaf.most_common(1)[0][0]}'. Those would add nothing, and the model "
+                f"would learn from the rest alone. Fill the gaps, or leave that out. {HOW_TO_MARK}"
+            )
 
 
-def _on_host(leaf: PyTree) -> PyTree:
-    if is_packed(leaf):
-        return jax.tree.map(np.asarray, leaf)
-    return np.asanyarray(leaf) if is_array(leaf) else leaf
+def _checked_ragged(path: jax.tree_util.KeyPath, ragged: PyTree, keeps_64_bits: bool) -> PyTree:
+    """`ragged` in NumPy's arrays, each of which a batch can hold exactly."""
 
+    def checked(inner: jax.tree_util.KeyPath, array: np.ndarray) -> np.ndarray:
+        name = leaf_name((*path, *inner))
+        dtype = batch_dtype(name, array.dtype, keeps_64_bits)
+        array = np.asanyarray(array)
+        check_exact(name, array, dtype, 0)
+        return array
 
-def _read(column: np.ndarray | Column | Source, indices: NDArray[np.int64]) -> PyTree:
-    if isinstance(column, Column):
-        return column.stack(indices)
-    return column[indices] if isinstance(column, np.ndarray) else _from_source(column, indices)
+    return jax.tree.map_with_path(checked, ragged)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -102,43 +150,3 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
-def _is_list_of(length: int, node: PyTree) -> bool:
-    """Whether `node` is a list of examples, and so a source and not a part of the tree."""
-    return isinstance(node, list) and len(node) == length
-
-
-def _length(column: PyTree) -> int | None:
-    if is_array(column):
-        return len(column) if column.ndim else None
-    return len(column) if hasattr(column, "__len__") and hasattr(column, "__getitem__") else None
-
-
-def _from_source(source: Source, indices: NDArray[np.int64]) -> PyTree:
-    """The examples at `indices`, stacked. If there are none, the first is read for its shapes."""
-
-    def is_list_of_numbers(node: PyTree) -> bool:
-        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
-
-    def stack(path: jax.tree_util.KeyPath, *entries: ArrayLike) -> np.ndarray:
-        if len(shapes := set(map(np.shape, entries))) > 1:
-            raise ValueError(
-                f"{_NAME}: the examples differ in the shape of '{leaf_name(path)}', which is "
-                f"{sorted(shapes)}. Pad them to one shape in the source, or make one Ragged of "
-                "them all with ragged.pack."
-            )
-        stacked = np.stack(entries)
-        _check_numbers(path, stacked)
-        return stacked[: len(indices)]
-
-    examples = [source[i] for i in indices.tolist() or [0]]
-    return jax.tree.map_with_path(stack, *examples, is_leaf=is_list_of_numbers)
-
-
-def _check_numbers(path: jax.tree_util.KeyPath, array: np.ndarray) -> None:
-    if not (jax.dtypes.issubdtype(array.dtype, np.number) or array.dtype == bool):
-        raise TypeError(
-            f"{_NAME}: '{leaf_name(path)}' of the data has the dtype {array.dtype}, but a batch "
-            "holds only numbers. Encode it as numbers, or leave it out."
-        )

@@ -66,7 +66,7 @@ class Loader(Sequence[Batch]):
         parts[-1:] += tag - parts.sum(dtype=np.uint32, keepdims=True)
 
         parts = np.stack([parts, np.ones_like(parts)], 1)
-        own, length = self._own_rows, len(self._data.columns[0])
+        own, length = self._own_rows, self._data.length
         rows = Rows(
             self._data.read(indices[own]), indices[own] >= 0, identity[own], parts[own], length
         )

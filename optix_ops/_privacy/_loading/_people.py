@@ -1,16 +1,17 @@
 """Which rows of the data are whose, and which of them a sampled person gives."""
 
 import dataclasses
-import hashlib
-from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from optix_ops._privacy._loading._ids import Ids, hash_of_ids, number_people
+from optix_ops._privacy._loading._numbers import LOAD
+from optix_ops._privacy._loading._spread import spread
 from optix_ops._privacy._sampling import uniform
 
-_NAME = "PrivacyPlan.load"
-Ids = ArrayLike | Sequence[int] | Sequence[str]
+# Enough to tell whether a person's rows have gaps, and few enough to read from a source.
+_SOME_ROWS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,15 +25,15 @@ class People:
 
     @classmethod
     def parse(cls, people: Ids, num_people: int, rows_per_person: int) -> "People":
-        ids = _checked_ids(people)
-        distinct, owners, counts = np.unique(ids, return_inverse=True, return_counts=True)
+        distinct, owners = number_people(people)
+        counts = np.bincount(owners)
         if len(counts) != num_people:
             raise ValueError(
-                f"{_NAME}: people holds {len(counts)} distinct ids, but the plan has "
+                f"{LOAD}: people holds {len(counts)} distinct ids, but the plan has "
                 f"num_people={num_people}. Make the plan for the people who are in the data."
             )
         rows, starts = np.argsort(owners, kind="stable"), np.append(0, counts.cumsum())
-        return cls(rows, starts, rows_per_person, _hash(distinct))
+        return cls(rows, starts, rows_per_person, hash_of_ids(distinct))
 
     def fingerprint(self) -> bytes:
         """32 bytes that say who has which number. The order of the rows is of no account."""
@@ -55,55 +56,38 @@ class People:
         lines = np.where(is_real, self.rows[self.starts[sampled, None] + places * is_real], -1)
         return lines[np.argsort(-is_real.sum(1), kind="stable")]
 
+    def some_rows(self, count: int) -> NDArray[np.int64]:
+        """The first few entries of lines like those of `choose`, for a fixed `count` of people."""
+        narrow = dataclasses.replace(self, rows_per_person=min(self.rows_per_person, _SOME_ROWS))
+        return narrow.choose(spread(len(self.starts) - 1, count), np.zeros(8, np.uint32), 0)
+
 
 def _subsets(counts: NDArray[np.int64], numbers: NDArray[np.float64]) -> NDArray[np.int64]:
     """For each count, a uniform subset of `range(count)` as long as its line of `numbers`.
 
-    This is Floyd's method, whose work does not grow with the count. For 2 of 5: take one of 0 to
-    3; then one of 0 to 4, or 4 itself if that one is taken.
+    This is Floyd's method, whose work follows the subset and not the count. For 2 of 5: take one
+    of 0 to 3; then one of 0 to 4, or 4 itself if that one is taken.
+
+    All turns are taken at once. A pick is taken if an earlier turn picked it too, or if it is the
+    highest of an earlier turn whose own pick was taken. For 4 of 5:
+
+        highest   1  2  3  4
+        pick      0  0  2  1      the second repeats the first, and so takes the 2 of the third
+        chosen    0  2  3  1
     """
-    chosen = np.zeros(numbers.shape, np.int64)
     width = numbers.shape[1]
-    for i in range(width):
-        highest = counts - width + i
-        pick = np.ceil(numbers[:, i] * (highest + 1)).astype(np.int64) - 1
-        chosen[:, i] = np.where((chosen[:, :i] == pick[:, None]).any(1), highest, pick)
-    return chosen
+    highest = counts[:, None] - width + np.arange(width)
+    picks = np.ceil(numbers * (highest + 1)).astype(np.int64) - 1
 
+    # Sorted by pick and then by turn, a repeat comes right after what it repeats.
+    in_order, turns = np.divmod(np.sort(picks * width + np.arange(width)), width)
+    is_taken = np.zeros(picks.shape, bool)
+    np.put_along_axis(is_taken, turns[:, 1:], in_order[:, 1:] == in_order[:, :-1], 1)
 
-def _hash(distinct: np.ndarray) -> bytes:
-    """The same for 7 and 7.0, and for text and its bytes, since containers differ in those."""
-
-    def plain(x: object) -> object:
-        x = x.item() if isinstance(x, np.generic) else x
-        if isinstance(x, bytes):
-            return x.decode(errors="surrogateescape")
-        return int(x) if isinstance(x, float) and x.is_integer() else x
-
-    ids = distinct.tolist()
-    if distinct.dtype.kind not in "iuU":
-        ids = list(map(plain, ids))
-    return hashlib.sha256(ascii(ids).encode()).digest()
-
-
-def _checked_ids(people: Ids) -> np.ndarray:
-    # NumPy would make the string "nan" of a NaN in a list of strings.
-    ids = np.array(people, object) if isinstance(people, Sequence) else np.asarray(people)
-    if ids.ndim != 1:
-        raise ValueError(f"{_NAME}: people must have one id for each row, got shape {ids.shape}.")
-    if ids.dtype == object:
-        is_text = len(ids) and isinstance(ids[0], str | bytes)
-        kinds = str | bytes if is_text else int | float | np.integer | np.floating
-        is_missing = np.array(
-            [not isinstance(x, kinds) or x != x or x in ("", b"") for x in ids], bool
-        )
-    elif ids.dtype.kind in "iufSUT":
-        is_missing = ids != ids if ids.dtype.kind in "iuf" else np.strings.str_len(ids) == 0
-    else:
-        raise TypeError(f"{_NAME}: people must be integers or strings, got the dtype {ids.dtype}.")
-    if (is_missing := is_missing | np.ma.getmask(people)).any():
-        raise ValueError(
-            f"{_NAME}: the id in people of row {is_missing.argmax()} is missing, NaN, or of "
-            "another kind than the first. Give each row its person's id, or leave the row out."
-        )
-    return ids
+    # Each round follows one link back to an earlier turn. Chains have about log(width) links.
+    line, turn = np.nonzero(~is_taken & (picks >= highest[:, :1]))
+    earlier = picks[line, turn] - highest[line, 0]
+    while (found := is_taken[line, earlier]).any():
+        is_taken[line[found], turn[found]] = True
+        line, turn, earlier = line[~found], turn[~found], earlier[~found]
+    return np.where(is_taken, highest, picks)
