@@ -78,6 +78,11 @@ class Documents:
     def __len__(self) -> int:
         return len(self.levels[0])
 
+    @property
+    def items(self) -> tuple[PyTree, ...]:
+        """For each level, what lies below it: the lengths of the next, and last the rows."""
+        return (*self.levels[1:], self.values)
+
     def rooms_for(self, documents: int) -> list[int]:
         """Room below each level for any that many of the documents, none taken twice."""
         items = [*map(len, self.levels[1:]), len(jax.tree.leaves(self.values)[0])]
@@ -91,9 +96,9 @@ class Documents:
         """
         below = []
         for items, starts, counts, room in zip(
-            (*self.levels[1:], self.values), self.starts, self.counts, rooms, strict=True
+            self.items, self.starts, self.counts, rooms, strict=True
         ):
-            source, is_real = _ranges(rows_at(starts, groups), rows_at(counts, groups), room)
+            source, is_real = ranges(rows_at(starts, groups), rows_at(counts, groups), room)
             below.append(rows_at(items, source, is_real))
         return below[-1], [rows_at(self.levels[0], groups), *below[:-1]]
 
@@ -160,7 +165,7 @@ def merge_first_axes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
-def _ranges(starts: Array, counts: Array, room: int) -> tuple[Array, Array]:
+def ranges(starts: Array, counts: Array, room: int) -> tuple[Array, Array]:
     """Each line's ranges end to end, and where they reach: 5 to 7 and 0 to 1 give 5, 6, 0."""
     position = np.arange(room)[None]
     is_real = position < counts.sum(1, keepdims=True)

@@ -13,8 +13,7 @@ from optix_ops._clipping._draws import OwnDraws, numbered, repeated
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._private import Private, conceal
 from optix_ops._clipping._rows import Rows, computed_once
-from optix_ops._clipping._stacks import map_example, with_raggeds
-from optix_ops._per_example import per_example
+from optix_ops._clipping._stacks import map_examples, with_raggeds
 from optix_ops._trees import PyTree
 
 
@@ -73,25 +72,21 @@ class Batch:
         check_function("Batch.map", "f", f)
         rows = rows_of("Batch.map", self)
 
-        def on_row(data: PyTree, identity: jax.Array) -> PyTree:
-            def on_copies(batch: PyTree, copies: int) -> PyTree:
-                return f(with_raggeds(repeated(batch, copies)))
+        def on_copies(batch: PyTree, copies: int) -> PyTree:
+            return f(with_raggeds(repeated(batch, copies)))
 
-            def with_own_draws(batch: PyTree) -> PyTree:
-                return OwnDraws.find("Batch.map", on_copies, batch)(batch, identity)
+        def with_own_draws(example: tuple[PyTree, jax.Array]) -> PyTree:
+            batch, [identity] = example
+            return OwnDraws.find("Batch.map", on_copies, batch)(batch, identity)
 
-            batch = jax.tree.map(lambda x: x[None], data)
-            return _without_batch_axis(map_example(with_own_draws, batch))
+        def on_batch(arrays: tuple[PyTree, jax.Array]) -> tuple[PyTree, list[jax.Array]]:
+            data, identity = arrays
+            if rows.mask.ndim == 2:
+                identity = jax.vmap(lambda person: numbered(person, rows.mask.shape[1]))(identity)
+            return map_examples(with_own_draws, (data, identity), rows.mask.ndim), []
 
-        def on_person(data: PyTree, identity: jax.Array) -> PyTree:
-            return on_each(on_row, (data, numbered(identity, rows.mask.shape[1])))
-
-        def on_each(function: Callable[..., PyTree], arrays: PyTree) -> PyTree:
-            return per_example(lambda one: (function(*one), []), arrays)[0]
-
-        on_example = on_row if rows.mask.ndim == 1 else on_person
         arrays = jax.tree.map(jnp.asarray, (rows.data, rows.identity))
-        data, _ = with_auto_axes(lambda x: (on_each(on_example, x), []), arrays, arrays, [])
+        data, _ = with_auto_axes(on_batch, arrays, arrays, [])
         if any(map(is_traced, jax.tree.leaves(data))):
             data = computed_once(data)
         return batch_of(dataclasses.replace(rows, data=data).with_parts(rows.parts()))
@@ -151,13 +146,3 @@ def message_of(batch: Batch) -> jax.Array:
     arrays = jax.tree.map(jnp.asarray, batch)
     parts, _ = with_auto_axes(lambda batch: (batch._rows.parts(), []), arrays, arrays, [])
     return parts.sum(0, dtype=np.uint32)
-
-
-def _without_batch_axis(result: PyTree) -> PyTree:
-    shapes = [np.shape(x) for x in jax.tree.leaves(result)]
-    if {shape[:1] for shape in shapes} != {(1,)}:
-        raise ValueError(
-            "Batch.map: f gets a batch of one example, and must return arrays whose first axis "
-            f"has that length of 1, got the shapes {shapes}."
-        )
-    return jax.tree.map(lambda x: x[0], result)

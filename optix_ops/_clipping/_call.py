@@ -59,6 +59,7 @@ class Call:
       message: for a `Batch`, the sum of its rows' parts.
       apply: the user's loss, as a function of the shared arrays, a batch and its key.
       keys: the positions in `shared.constants` of the keys that each example folds.
+      fetch: while the examples are documents that lie outside their rows, what brings them in.
     """
 
     weights: PyTree
@@ -68,6 +69,7 @@ class Call:
     message: jax.Array | None
     apply: Apply
     keys: Sequence[int] = ()
+    fetch: _stacks.Fetch | None = None
 
     @classmethod
     def parse(
@@ -112,7 +114,8 @@ class Call:
         for i in self.keys:
             assert example.identity is not None
             constants[i] = _draws.folded(constants[i], example.identity)
-        batch = _draws.repeated(jax.tree.map(lambda x: x[None], example.data), copies)
+        data = self.fetch(example.data) if self.fetch else example.data
+        batch = _draws.repeated(jax.tree.map(lambda x: x[None], data), copies)
         return self.apply(Shared(shared.weights, constants), batch, example.key)
 
     def trace(self, shared: Shared, examples: Examples, size: int) -> core.Jaxpr:

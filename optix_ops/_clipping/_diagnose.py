@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from optix_ops import _per_example
 from optix_ops._checks import is_traced, leaf_name
+from optix_ops._clipping import _stacks
 from optix_ops._clipping._bounds import Bounds, grouped
 from optix_ops._clipping._call import Call, Examples, Shared
 from optix_ops._clipping._microbatches import Sums
@@ -118,7 +119,8 @@ def diagnose(over: OverExamples, bounds: Bounds, call: Call) -> Diagnosis:
     rows: _Measures = jax.device_get(measure(call.shared, call.examples, mask).by_row)
     # The plain gradient has no microbatches, so it gets no more rows than one has.
     limit = over.microbatch_size and max(over.microbatch_size, 2)
-    compared = np.flatnonzero(rows.is_finite)[:limit]
+    # And it has no room for a document that is far longer than the rest.
+    compared = np.flatnonzero(rows.is_finite & ~_stacks.holds_outlier(call.examples))[:limit]
     # Of a person, only the first row is compared.
     examples = call.examples
     places: tuple[NDArray[np.intp] | int, ...] = (compared,)
@@ -128,7 +130,7 @@ def diagnose(over: OverExamples, bounds: Bounds, call: Call) -> Diagnosis:
         )
         places += (0,)
     apart = measure(call.shared, examples, np.isin(np.arange(len(mask)), compared))
-    batch = jax.tree.map(lambda x: np.asarray(x)[places], examples.data)
+    batch = jax.tree.map(lambda x: np.asarray(x)[places], _stacks.without_outliers(examples.data))
     paths = [path for path, _ in jax.tree.leaves_with_path(call.weights)]
     finite = rows.norm[rows.is_finite] if rows.is_finite.any() else np.array([np.nan])
     return Diagnosis(

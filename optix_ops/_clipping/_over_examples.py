@@ -46,17 +46,22 @@ class OverExamples:
             # Or shard_map would sum a replicated parameter's gradient before it is clipped.
             shared, examples, mask = vary_with(arrays)
 
-            def on_rows(rows: Examples, mask: jax.Array, onto: Sums | None) -> tuple[PyTree, Sums]:
-                differentiate = functools.partial(self._differentiate, call, shared)
-                revise = functools.partial(self._with_own_draws, call, shared)
+            def on_rows(
+                rows: Examples,
+                mask: jax.Array,
+                onto: Sums | None,
+                fetch: _stacks.Fetch | None = None,
+            ) -> tuple[PyTree, Sums]:
+                fetching = dataclasses.replace(call, fetch=fetch)
+                differentiate = functools.partial(self._differentiate, fetching, shared)
+                revise = functools.partial(self._with_own_draws, fetching, shared)
                 (losses, aux), gradients = per_example(differentiate, rows, revise)
                 by_row, sums = reduce(gradients, mask, onto)
                 return jax.tree.map(lambda x: zero_where_not(mask, x), (losses, aux, by_row)), sums
 
             if _stacks.find_stack(examples):
-                at_once = functools.partial(self.at_once, call)
                 results = _stacks.size_by_size(
-                    self.function, on_rows, examples, mask, at_once, sums_like
+                    self.function, on_rows, examples, mask, self.microbatch_size, sums_like
                 )
             else:
                 on_piece = on_rows if examples.rows is None else _people.without_padding(on_rows)
@@ -68,14 +73,13 @@ class OverExamples:
         (losses, aux, by_row), sums = with_auto_axes(on_batch, arrays, call.examples, sums_like)
         return Results(losses, aux, by_row, sums)
 
-    def at_once(self, call: Call, size: int | None = None) -> int:
-        """How many examples are worked on together: for documents, of `size` or the largest."""
+    def at_once(self, call: Call) -> int:
+        """How many examples are worked on together: for documents, of the largest size."""
         rows = call.examples.rows
         if stack := _stacks.find_stack(call.examples):
-            documents_each = 1 if rows is None else rows.shape[1]
-            default = _stacks.piece_size(size or stack.sizes[-1], documents_each)
-        else:
-            default = len(call.mask) if rows is None else _people.piece_size(*rows.shape)
+            wanted = _stacks.piece_size(stack, stack.sizes[-1], self.microbatch_size)
+            return min(len(call.mask), wanted)
+        default = len(call.mask) if rows is None else _people.piece_size(*rows.shape)
         return min(len(call.mask), self.microbatch_size or default)
 
     def _differentiate(
@@ -89,6 +93,9 @@ class OverExamples:
                 of_row(example) if example.rows is None else _people.mean_over_rows(of_row, example)
             )
 
+        if call.fetch and example.rows is not None:
+            of_row = functools.partial(self._differentiate, call, shared)
+            return _people.mean_in_turn(of_row, example)
         return jax.value_and_grad(loss, has_aux=True)(shared.weights)
 
     def _with_own_draws(
@@ -118,7 +125,8 @@ class OverExamples:
             return of_row if own.draws else None
         row = jax.tree.map(lambda x: x[0], _people.rows_as_examples(blank))
         own = OwnDraws.find(self.function, on_copies, row)
-        return functools.partial(_people.mean_of_gradients, of_row) if own.draws else None
+        mean = _people.mean_in_turn if call.fetch else _people.mean_of_gradients
+        return functools.partial(mean, of_row) if own.draws else None
 
     def _loss_and_aux(self, result: PyTree) -> tuple[jax.Array, PyTree]:
         """What the loss returned, checked."""

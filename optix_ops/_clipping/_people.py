@@ -49,6 +49,33 @@ def mean_of_gradients(
     return results, list(map(weighted_sum, gradients))
 
 
+def mean_in_turn(
+    differentiate: Callable[[Examples], tuple[PyTree, list[jax.Array]]], person: Examples
+) -> tuple[PyTree, list[jax.Array]]:
+    """As `mean_of_gradients`, in the memory of one row, and with no work on the padding."""
+    is_real = person.rows
+    assert is_real is not None
+    rows, count = rows_as_examples(person), is_real.sum(dtype=np.int32)
+    of_row = jax.jit(lambda i: differentiate(jax.tree.map(lambda x: x[i], rows)))
+
+    def add_row(i: jax.Array, so_far: PyTree) -> PyTree:
+        (results, sums), (result, gradients) = so_far, of_row(i)
+        results = jax.tree.map(lambda x, new: x.at[i].set(new), results, result)
+        return results, [x + widen(new) for x, new in zip(sums, gradients, strict=True)]
+
+    def zeros(like: jax.ShapeDtypeStruct, *leading: int) -> jax.Array:
+        return jnp.zeros_like(count, like.dtype, shape=(*leading, *like.shape))
+
+    result, gradients = of_row.eval_shape(count)
+    no_results = jax.tree.map(lambda like: zeros(like, len(is_real)), result)
+    no_sums = [widen(zeros(like)) for like in gradients]
+    # Its bound is traced, so this is no scan, of which `per_example` would keep every step.
+    (losses, aux), sums = jax.lax.fori_loop(0, count, add_row, (no_results, no_sums))
+    pairs = zip(sums, gradients, strict=True)
+    means = [(x / jnp.maximum(count, 1).astype(x.dtype)).astype(like.dtype) for x, like in pairs]
+    return _mean(losses, aux, person), means
+
+
 def rows_as_examples(person: Examples) -> Examples:
     is_real, identity = person.rows, person.identity
     assert is_real is not None and identity is not None

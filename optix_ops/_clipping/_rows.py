@@ -22,6 +22,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from optix_ops._clipping._stacks import split_spills
 from optix_ops._trees import PyTree
 
 # An array of NumPy or of JAX. The loader uses no device, so that worker processes can run it.
@@ -60,8 +61,11 @@ class Rows:
     def _checksums(self) -> Array:
         """In the shape of `share`: each row's checksum, and then zeros."""
         contents, is_real = _weighted_sums(self.mask, 1), self.mask.astype(np.uint32)
-        for x in jax.tree.leaves(self.data):
+        own, spills = split_spills(self.data)
+        for x in jax.tree.leaves(own):
             contents = contents + _weighted_sums(_weighted_sums(x, self.mask.ndim) * is_real, 1)
+        for x in jax.tree.leaves(spills):  # Rows of padding hold pieces of long documents too.
+            contents = contents + _weighted_sums(x, 1)
         # An odd multiplier of the row's own, so that data which moves to another row shows.
         checksums = contents * (self.identity[:, 0] | 1) + _weighted_sums(self.identity, 1)
         return checksums[:, None] * np.eye(1, self.share.shape[1], dtype=np.uint32)

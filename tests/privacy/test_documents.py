@@ -59,7 +59,7 @@ def clipped_sum(gradients):
 
 
 def assert_is_the_loop(clipped, batch, w=W, decay=1.0):
-    ids = np.asarray(batch.data[2])[np.asarray(batch.mask)]
+    ids = np.asarray(ox.reveal(batch.data[2]))[np.asarray(ox.reveal(batch.mask))]
     wanted = clipped_sum(gradient_of(i, np.asarray(w), decay) for i in ids)
     np.testing.assert_allclose(clipped.value, wanted, rtol=0, atol=TOLERANCE)
 
@@ -120,7 +120,7 @@ def test_no_document_changes_the_gradient_of_another(through):
         batch = whole(xs, len(docs))
         if through == "map":
             batch = jax.jit(lambda b: b.map(lambda xs: xs.map(lambda x: x * len(x))))(batch)
-        return jax.jit(norms)(W, batch)[:3]
+        return ox.reveal(jax.jit(norms)(W, batch))[:3]
 
     others = [np.full((100, 3), np.nan, "f")]
     np.testing.assert_allclose(of_first([*DOCS[:3], others], shards=2), of_first(DOCS[:3]), 1e-6)
@@ -133,9 +133,8 @@ def test_no_document_changes_the_dropout_of_another():
 
     def draws(last):
         grad = ox.clipped_grad(noisy, BOUND, has_aux=True)
-        return jax.jit(grad)(W, whole(ox.ragged.pack([[1], [1], last]), 3), jax.random.PRNGKey(0))[
-            1
-        ]
+        batch = whole(ox.ragged.pack([[1], [1], last]), 3)
+        return ox.reveal(jax.jit(grad)(W, batch, jax.random.PRNGKey(0))[1])
 
     short, long = draws([1])[:2], draws([1] * 40)[:2]
     assert short[0] != short[1]
@@ -149,7 +148,7 @@ def test_the_optimizer_takes_a_batch_of_documents_only_whole(mistake):
     state = tx.init(W)
     batch = jax.tree.map(np.copy, plan.load(ox.ragged.pack([[1.0], [2.0] * 40]), state)[0])
     if mistake == "the longest is shortened":
-        batch.data.size[:] = 32
+        ox.reveal(batch.data.size)[:] = 32
     chunks = [jax.tree.map(lambda x, i=i: x[i::2], batch) for i in range(2)]
     grads = [TOTAL(W, chunk) for chunk in chunks[mistake == "a chunk is lost" :]]
     total = jax.tree.map(lambda *parts: sum(parts[1:], parts[0]), *grads)
@@ -165,7 +164,7 @@ def test_the_loss_gets_each_document_in_arrays_of_its_own_size():
         return w.sum(), len(batch[0].values)
 
     _, sizes = jax.jit(ox.clipped_grad(rows, BOUND, has_aux=True))(W, whole(DATA))
-    assert sizes.tolist() == [32, 32, 64, 32, 128, 32, 32, 64, 32, 64, 0, 0]
+    assert ox.reveal(sizes).tolist() == [32, 32, 64, 32, 128, 32, 32, 64, 32, 64, 0, 0]
 
 
 @pytest.mark.slow
@@ -192,20 +191,21 @@ def test_two_raggeds_of_an_example_share_the_larger_size():
 
     pair = tuple(ox.ragged.pack([[1] * n for n in lengths]) for lengths in ([1, 70], [40, 2]))
     _, sums = jax.jit(ox.clipped_grad(totals, BOUND, has_aux=True))(W, whole(pair, 2))
-    assert [x[:2].tolist() for x in sums] == [[1, 70], [40, 2]]
+    assert [x[:2].tolist() for x in ox.reveal(sums)] == [[1, 70], [40, 2]]
 
 
 @pytest.mark.slow
 def test_map_keeps_the_receipt_and_an_edit_of_the_lengths_does_not():
     def receipt(batch):
-        return jax.jit(ox.clipped_grad(lambda w, _: w.sum(), BOUND))(W, batch).receipt
+        clipped = jax.jit(ox.clipped_grad(lambda w, _: w.sum(), BOUND))(W, batch)
+        return clipped.receipt.message.tolist()
 
     batch = whole(ox.ragged.pack(DOCS[:2]), 2)
     pooled = batch.map(lambda data: ox.ragged.pool(data, "sum"))
     wanted = [sum((x.sum(0) for x in doc), np.zeros(3)) for doc in DOCS[:2]]
-    np.testing.assert_allclose(pooled.data.values.sum(1)[:2], wanted, atol=1e-6)
+    np.testing.assert_allclose(ox.reveal(pooled.data.values).sum(1)[:2], wanted, atol=1e-6)
     edited = jax.tree.map(np.copy, batch)
-    edited.data.lengths[1][0, 0] -= 1
+    ox.reveal(edited.data.lengths[1])[0, 0] -= 1
     assert receipt(pooled) == receipt(batch) != receipt(edited)
 
 
@@ -220,8 +220,8 @@ def test_diagnose_and_explain_take_documents():
 def test_a_batch_with_no_document_adds_nothing():
     plan = make_plan(num_examples=10, batch_size=1, steps=20)
     state = plan.optimizer(optax.sgd(0.1), key=3).init(W)
-    batch = min(plan.load(DATA[0], state), key=lambda batch: batch.mask.sum())
-    assert not batch.mask.any()
+    batch = min(plan.load(DATA[0], state), key=lambda batch: ox.reveal(batch.mask).sum())
+    assert not ox.reveal(batch.mask).any()
     assert not jax.jit(plan.clipped_grad(prying))(W, batch).value.any()
 
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from optix_ops._checks import leaf_name
-from optix_ops._clipping._stacks import with_columns
+from optix_ops._clipping._stacks import ALL_ROWS, with_columns
 from optix_ops._documents import is_packed
 from optix_ops._privacy._loading._containers import count_rows, is_whole, readers_of, with_dicts
 from optix_ops._privacy._loading._fingerprint import fingerprint
@@ -74,19 +74,32 @@ class Data:
         parsed._refuse_mostly_nan(people)
         return parsed
 
-    def read(self, indices: Indices) -> PyTree:
-        """The rows at `indices`, which may have any shape, in JAX's dtypes. -1 gives zeros."""
-        is_real = indices >= 0
-        wanted = indices[is_real]
+    def read(self, indices: Indices, own: slice = ALL_ROWS) -> PyTree:
+        """The rows at `indices[own]`, which may have any shape, in JAX's dtypes. -1 gives zeros.
+
+        The other indices are not read, but have a say in the shapes that documents get.
+        """
+        is_real = indices[own] >= 0
+
+        def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            return _aligned_zeros(shape, batch_dtype("", dtype, self.keeps_64_bits))
 
         def padded(rows: np.ndarray) -> np.ndarray:
-            dtype = batch_dtype("", rows.dtype, self.keeps_64_bits)
-            result = _aligned_zeros((*indices.shape, *rows.shape[1:]), dtype)
+            result = zeros((*is_real.shape, *rows.shape[1:]), rows.dtype)
             result[is_real] = rows
             return result
 
-        rows = [reader.take(wanted) for reader in self.readers]
-        return jax.tree.map(padded, jax.tree.unflatten(self.structure, rows))
+        def copied(rows: np.ndarray) -> np.ndarray:
+            result = zeros(rows.shape, rows.dtype)
+            result[...] = rows
+            return result
+
+        def read(reader: Reader) -> PyTree:
+            if isinstance(reader, DocumentReader):  # It does its own padding.
+                return jax.tree.map(copied, reader.take(indices, own))
+            return jax.tree.map(padded, reader.take(indices[own][is_real]))
+
+        return jax.tree.unflatten(self.structure, map(read, self.readers))
 
     def fingerprint(self) -> bytes | None:
         """32 bytes that change with the order of the rows, or None if that cannot be seen.

@@ -68,6 +68,6 @@ class Loader(Sequence[Batch]):
         parts = np.stack([parts, np.ones_like(parts)], 1)
         own, length = self._own_rows, self._data.length
         rows = Rows(
-            self._data.read(indices[own]), indices[own] >= 0, identity[own], parts[own], length
+            self._data.read(indices, own), indices[own] >= 0, identity[own], parts[own], length
         )
         return batch_of(rows.with_parts(parts[own]))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from optix_ops._clipping._stacks import Column
+from optix_ops._clipping._stacks import ALL_ROWS, Column
 from optix_ops._privacy._loading._memory_maps import ByReference
 from optix_ops._privacy._loading._numbers import batch_dtype, check_exact, exactly, marks_missing
 from optix_ops._trees import PyTree
@@ -82,8 +82,8 @@ class DocumentReader(Reader):
 
     column: Column
 
-    def take(self, indices: Indices) -> PyTree:
-        return self.column.stack(indices)
+    def take(self, indices: Indices, own: slice = ALL_ROWS) -> PyTree:
+        return self.column.stack(indices, own)
 
     def contents(self, indices: Indices) -> list[np.ndarray]:
         documents = self.column.documents
