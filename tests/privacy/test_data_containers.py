@@ -163,8 +163,8 @@ CONTAINERS = {
 def test_every_container_gives_the_same_rows_by_position(container):
     data = parse(CONTAINERS[container]())
     assert_same(data.read(INDICES), expected())
-    padding = np.full(2, -1)
-    assert_same(data.read(padding), expected(indices=padding))
+    for indices in np.array([[-1, -1], [5, -1], [-1, 5]]):
+        assert_same(data.read(indices), expected(indices=indices))
     assert data.fingerprint() == parse(TABLE).fingerprint()
     if not container.startswith("source "):  # Those hold closures.
         assert_same(pickle.loads(pickle.dumps(data)).read(INDICES), expected())

@@ -18,7 +18,7 @@ from optix_ops._checks import leaf_name
 from optix_ops._privacy._loading._numbers import (
     RowOf,
     batch_dtype,
-    exactly,
+    checked,
     first_row,
     missing,
     not_numbers,
@@ -146,7 +146,7 @@ class HubReader(Reader):
             name = leaf_name((*self.path, *inner))
             if rows.shape[1:] != like.shape[1:]:
                 raise other_shape(name, indices[0])
-            return exactly(name, rows, like.dtype, indices.item)
+            return checked(name, rows, like.dtype, indices.item)
 
         rows = self._as_stored(indices) if len(indices) else self.no_rows
         return jax.tree.map_with_path(converted, self.no_rows, rows)

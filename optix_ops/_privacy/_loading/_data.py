@@ -6,7 +6,7 @@
     _readers.py      arrays, memory maps and documents
     _arrow.py        Arrow and Hugging Face
     _sources.py      lists and sources, whose examples are read one at a time
-    _numbers.py      the change to a batch's dtypes, which all of them share
+    _numbers.py      a batch's dtypes, and the check that they hold the values
 """
 
 import collections
@@ -80,13 +80,17 @@ class Data:
         The other indices are not read, but have a say in the shapes that documents get.
         """
         is_real = indices[own] >= 0
+        wanted = indices[own][is_real]
+        # A slice casts as it copies, where a mask would take two passes.
+        is_padded_last = is_real.ndim == 1 and is_real[: len(wanted)].all()
+        places = slice(len(wanted)) if is_padded_last else is_real
 
         def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
             return _aligned_zeros(shape, batch_dtype("", dtype, self.keeps_64_bits))
 
         def padded(rows: np.ndarray) -> np.ndarray:
             result = zeros((*is_real.shape, *rows.shape[1:]), rows.dtype)
-            result[is_real] = rows
+            result[places] = rows
             return result
 
         def copied(rows: np.ndarray) -> np.ndarray:
@@ -97,7 +101,7 @@ class Data:
         def read(reader: Reader) -> PyTree:
             if isinstance(reader, DocumentReader):  # It does its own padding.
                 return jax.tree.map(copied, reader.take(indices, own))
-            return jax.tree.map(padded, reader.take(indices[own][is_real]))
+            return jax.tree.map(padded, reader.take(wanted))
 
         return jax.tree.unflatten(self.structure, map(read, self.readers))
 
@@ -108,7 +112,8 @@ class Data:
         """
 
         def contents(indices: Indices) -> list[np.ndarray]:
-            return [x for reader in self.readers for x in reader.contents(indices)]
+            arrays = [x for reader in self.readers for x in reader.contents(indices)]
+            return [np.asarray(x, batch_dtype("", x.dtype, self.keeps_64_bits)) for x in arrays]
 
         quick_rows = min(reader.quick_rows for reader in self.readers)
         return fingerprint(contents, self.length, quick_rows, self._has_source)
@@ -144,14 +149,14 @@ class Data:
 def _checked_ragged(path: jax.tree_util.KeyPath, ragged: PyTree, keeps_64_bits: bool) -> PyTree:
     """`ragged` in NumPy's arrays, each of which a batch can hold exactly."""
 
-    def checked(inner: jax.tree_util.KeyPath, array: np.ndarray) -> np.ndarray:
+    def on_host(inner: jax.tree_util.KeyPath, array: np.ndarray) -> np.ndarray:
         name = leaf_name((*path, *inner))
         dtype = batch_dtype(name, array.dtype, keeps_64_bits)
         array = np.asanyarray(array)
         check_exact(name, array, dtype, 0)
         return array
 
-    return jax.tree.map_with_path(checked, ragged)
+    return jax.tree.map_with_path(on_host, ragged)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

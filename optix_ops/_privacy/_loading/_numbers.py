@@ -1,4 +1,4 @@
-"""Turns the user's values into the dtypes of a batch, exactly or with an error.
+"""Chooses the dtypes of a batch, and checks that they hold the user's values exactly.
 
 Floats are rounded as JAX rounds them. All else that NumPy would do in silence is refused: wrapping
 an integer, making a finite number infinite, and reading what lies under a mask.
@@ -43,29 +43,37 @@ def _canonical(dtype: np.dtype, keeps_64_bits: bool) -> np.dtype | None:
         return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
 
 
-def exactly(name: str, rows: np.ndarray, dtype: np.dtype, row_of: RowOf) -> np.ndarray:
-    """`rows` in `dtype`, without a mask. They are copied only if they must be."""
+def checked(name: str, rows: np.ndarray, dtype: np.dtype, row_of: RowOf) -> np.ndarray:
+    """`rows` without a mask, if `dtype` can hold them. They are cast as they go into the batch."""
     if isinstance(rows, np.ma.MaskedArray):
         if not marks_missing(rows) and (mask := np.ma.getmaskarray(rows)).any():
             raise missing(name, row_of(first_row(mask)))
         rows = rows.filled()
-    if rows.dtype == dtype:
+    if rows.dtype == dtype or _is_well_within(rows, dtype):
         return rows
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        result = rows.astype(dtype)
-    is_lost = result != rows if dtype.kind in "iu" else np.isinf(result)
-    if is_lost.any() and (is_lost := is_lost & np.isfinite(rows)).any():
+        cast = rows.astype(dtype)
+    is_lost = cast != rows if dtype.kind in "iu" else np.isinf(cast) & np.isfinite(rows)
+    if is_lost.any():
         raise too_large(name, row_of(first_row(is_lost)), dtype)
-    return result
+    return rows
+
+
+def _is_well_within(rows: np.ndarray, dtype: np.dtype) -> bool:
+    """A quick test that makes no copy. It fails for a NaN or an infinity, which do fit."""
+    if rows.dtype.kind not in "iuf" or dtype.kind not in "iuf" or not rows.size:
+        return False
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return bool(limits.min <= rows.min() and rows.max() <= limits.max)
 
 
 def check_exact(name: str, rows: np.ndarray, dtype: np.dtype, first: int) -> None:
-    """Raises what `exactly` would, without a copy of all `rows`. They begin at row `first`."""
+    """Raises what `checked` would, without a copy of all `rows`. They begin at row `first`."""
     if rows.dtype == dtype and not np.ma.isMaskedArray(rows):
         return
     block = max(_ENTRIES_AT_ONCE // max(math.prod(rows.shape[1:]), 1), 1)
     for i in range(0, len(rows), block):
-        exactly(name, rows[i : i + block], dtype, range(first + i, first + len(rows)).__getitem__)
+        checked(name, rows[i : i + block], dtype, range(first + i, first + len(rows)).__getitem__)
 
 
 def marks_missing(array: object) -> bool:

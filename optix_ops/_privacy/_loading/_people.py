@@ -79,15 +79,17 @@ def _subsets(counts: NDArray[np.int64], numbers: NDArray[np.float64]) -> NDArray
     highest = counts[:, None] - width + np.arange(width)
     picks = np.ceil(numbers * (highest + 1)).astype(np.int64) - 1
 
-    # Sorted by pick and then by turn, a repeat comes right after what it repeats.
-    in_order, turns = np.divmod(np.sort(picks * width + np.arange(width)), width)
-    is_taken = np.zeros(picks.shape, bool)
-    np.put_along_axis(is_taken, turns[:, 1:], in_order[:, 1:] == in_order[:, :-1], 1)
+    # In the order of line, pick and turn, a repeat comes right after what it repeats.
+    keys = ((counts.cumsum() - counts)[:, None] + picks) * width + np.arange(width)
+    in_order = np.sort(keys, axis=None)
+    [repeats] = np.nonzero(np.diff(in_order // width, prepend=-1) == 0)
+    is_taken = np.zeros(picks.size, bool)
+    is_taken[repeats - repeats % width + in_order[repeats] % width] = True
 
     # Each round follows one link back to an earlier turn. Chains have about log(width) links.
-    line, turn = np.nonzero(~is_taken & (picks >= highest[:, :1]))
-    earlier = picks[line, turn] - highest[line, 0]
-    while (found := is_taken[line, earlier]).any():
-        is_taken[line[found], turn[found]] = True
-        line, turn, earlier = line[~found], turn[~found], earlier[~found]
-    return np.where(is_taken, highest, picks)
+    [turns] = np.nonzero((picks >= highest[:, :1]).ravel() & ~is_taken)
+    earlier = turns - (highest - picks).ravel()[turns]
+    while (found := is_taken[earlier]).any():
+        is_taken[turns[found]] = True
+        turns, earlier = turns[~found], earlier[~found]
+    return np.where(is_taken.reshape(picks.shape), highest, picks)

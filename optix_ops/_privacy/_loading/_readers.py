@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from optix_ops._clipping._stacks import ALL_ROWS, Column
 from optix_ops._privacy._loading._memory_maps import ByReference
-from optix_ops._privacy._loading._numbers import batch_dtype, check_exact, exactly, marks_missing
+from optix_ops._privacy._loading._numbers import batch_dtype, check_exact, checked, marks_missing
 from optix_ops._trees import PyTree
 
 Indices = NDArray[np.int64]
@@ -30,7 +30,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def take(self, indices: Indices) -> PyTree:
-        """The rows at `indices`, of which there may be none, in the same dtypes at every call.
+        """The rows at `indices`, of which there may be none. A batch can hold them exactly.
 
         A leaf in which NaN marks what is missing is a masked array with nothing masked.
         """
@@ -60,7 +60,8 @@ class ArrayReader(Reader):
         self.starts = np.cumsum([0, *map(len, chunks)])
         self.row_shape = chunks[0].shape[1:]
         self.marks_missing = marks_missing(chunks[0])
-        if sum(chunk.size for chunk in chunks) <= CHECKED_ENTRIES:
+        self.is_checked = sum(chunk.size for chunk in chunks) <= CHECKED_ENTRIES
+        if self.is_checked:
             for chunk, start in zip(chunks, self.starts.tolist(), strict=False):
                 check_exact(name, chunk, self.dtype, start)
 
@@ -72,7 +73,8 @@ class ArrayReader(Reader):
             owners = np.searchsorted(self.starts, indices, "right") - 1
             for i in np.unique(owners):
                 rows[owners == i] = self.chunks[i].array[indices[owners == i] - self.starts[i]]
-        rows = exactly(self.name, rows, self.dtype, indices.item)
+        if not self.is_checked or isinstance(rows, np.ma.MaskedArray):
+            rows = checked(self.name, rows, self.dtype, indices.item)
         return np.ma.array(rows) if self.marks_missing else rows
 
 

@@ -21,7 +21,7 @@ from optix_ops._privacy._loading._numbers import (
     LOAD,
     PYTHON_NUMBERS,
     batch_dtype,
-    exactly,
+    checked,
     marks_missing,
     missing,
     not_numbers,
@@ -145,7 +145,7 @@ class SourceReader(Reader):
                 f"row {row}, and {leaf.kind.dtype} in others. Give all of them one dtype, with "
                 "numpy.asarray(x, dtype)."
             )
-        return exactly(leaf.name, array[None], leaf.kind.dtype, lambda _: row)
+        return checked(leaf.name, array[None], leaf.kind.dtype, lambda _: row)
 
     def _can_join(self, kind: _Kind, other: _Kind) -> bool:
         """Whether `kind` may be read as `other`: if it is the same, or as Python's 1 is its 1.0."""
