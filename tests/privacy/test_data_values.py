@@ -37,6 +37,7 @@ REFUSED = {
     "Python ints": (lambda: [7, 7, 2**31], TOO_LARGE),
     "huge ints": (lambda: [-1, 7, 2**63], TOO_LARGE),
     "ints of examples": (lambda: [(7,), (7,), (2**31,)], TOO_LARGE),
+    "NumPy's ints": (lambda: list(np.array([7, 7, 2**31])), TOO_LARGE),
     "float64": (lambda: np.array([0, np.inf, 1e39]), TOO_LARGE),
     "complex": (lambda: np.array([0, 1, 1e39j]), TOO_LARGE),
     "source": (lambda: Source(lambda i: np.array([2 ** (20 * i)]), 3), TOO_LARGE),
@@ -71,6 +72,7 @@ REFUSED = {
     "uint8 among float32": (lambda: [np.float32(1)] * 2 + [np.uint8(1)], "uint8 in row 2"),
     "uint8 among ints": (lambda: [1, 2, np.uint8(3)], "uint8 in row 2"),
     "a float among int32": (lambda: [np.int32(1), np.int32(2), 0.5], "float32 in row 2"),
+    "Raggeds": (lambda: [ox.ragged.pack([[1, 2]])] * 3, "Make one Ragged of all"),
     "text": (lambda: pd.DataFrame({"a": list("abc")}), "'a' of the data .* only numbers"),
     "Arrow text": (lambda: pa.table({"a": list("abc")}), "'a' of the data .* only numbers"),
     "spans of time": (lambda: np.ones(3, "m8[s]"), "only numbers"),
@@ -85,6 +87,20 @@ def test_what_cannot_be_read_exactly_is_refused_by_load(case):
     data = make()
     with pytest.raises((TypeError, ValueError), match=f"PrivacyPlan.load: .*{message}"):
         parse(data, 3)
+
+
+def test_load_checks_all_of_an_array_in_memory_however_large(monkeypatch):
+    monkeypatch.setattr("optix_ops._privacy._loading._readers.CHECKED_ENTRIES", 0)
+    x = np.zeros(10**5, np.int64)
+    x[1] = 2**32
+    with pytest.raises(ValueError, match="row 1 that does not fit"):
+        parse(x[:-1], len(x) - 1)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "f2", "u8", "?"])
+def test_numbers_of_numpy_keep_their_dtype(dtype):
+    values = np.array([0, 1, 100], dtype)
+    assert_same(read(list(values)), np.asarray(jax.device_put(values)))
 
 
 def test_what_fits_is_read_exactly():
@@ -201,6 +217,25 @@ def test_an_id_that_is_missing_is_refused_as_text_too(gap):
     for ids in ["a", "b", gap], [1, 2, gap], text, *(np.array(text, kind) for kind in "UST"):
         with pytest.raises(ValueError, match="row 2 is missing"):
             People.parse(ids, 3, 1)
+
+
+def test_the_integers_that_stand_for_a_missing_id_are_refused():
+    codes = pd.Series(["a", "b", None], dtype="category").cat.codes
+    for ids in codes, np.int32([5, 6, -(2**31)]), [5, 6, -(2**63)]:
+        with pytest.raises(ValueError, match="row 2 is missing"):
+            People.parse(ids, 3, 1)
+    assert People.parse([0, -1, -2], 3, 1).rows.tolist() == [2, 1, 0]
+
+
+def test_a_masked_id_is_refused():
+    with pytest.raises(ValueError, match="row 2 is missing"):
+        People.parse(np.ma.masked_equal([5, 6, 7], 7), 3, 1)
+
+
+def test_a_table_is_no_column_of_ids():
+    for table in {"a": [1, 2]}, hub([1, 2]), pd.DataFrame({"a": [1, 2]}):
+        with pytest.raises((TypeError, ValueError), match="must have one id for each row"):
+            People.parse(table, 2, 1)
 
 
 @pytest.mark.parametrize(("dtype", "digits"), [(np.float16, 11), (np.float32, 24), (float, 53)])

@@ -5,7 +5,7 @@ would let those people count twice.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,6 +26,9 @@ _SPELLINGS_OF_MISSING = frozenset(
         *("NAN", "NONE", "none", "<na>"),  # The commonest, after upper() or lower().
     ]
 )
+# What integers have for a gap: the code of `pandas.factorize` and `.cat.codes`, and NaN when it is
+# cast. They count only as the lowest id, so that ids may still be negative.
+_NUMBERS_FOR_MISSING = (-1, -(2**31), -(2**63))
 
 
 def number_people(people: Ids) -> tuple[np.ndarray, NDArray[np.int64]]:
@@ -43,6 +46,8 @@ def number_people(people: Ids) -> tuple[np.ndarray, NDArray[np.int64]]:
     if len(distinct) and isinstance(distinct[0], str | bytes):
         spells_missing = [_plain(x.strip()) in _SPELLINGS_OF_MISSING for x in distinct.tolist()]
         _refuse_missing(np.array(spells_missing)[owners])
+    elif len(distinct) and _plain(distinct[0]) in _NUMBERS_FOR_MISSING:
+        _refuse_missing(owners == 0)
     return distinct, owners
 
 
@@ -70,6 +75,11 @@ def _as_array(people: Container) -> np.ndarray:
             people = _arrow.field_at(stored[:].to_struct_array(), keys)
     if _arrow.is_arrow_array(people):
         return np.concatenate([np.asarray(x) for x in _arrow.chunks_of(people)] or [np.zeros(0)])
+    if isinstance(people, Mapping) or _arrow.is_hub_dataset(people):
+        raise TypeError(
+            f"{LOAD}: people must have one id for each row, got a {type(people).__name__}. Pass "
+            "the column that holds the ids."
+        )
     if hasattr(people, "__array__") or (length := count_rows(people)) is None:
         ids = np.asanyarray(people)
         return ids.astype(object) if ids.dtype.kind == "T" else ids
@@ -90,9 +100,9 @@ def _is_no_id(ids: np.ndarray) -> NDArray[np.bool_]:
 def _refuse_missing(is_missing: NDArray[np.bool_]) -> None:
     if is_missing.any():
         raise ValueError(
-            f"{LOAD}: the id in people of row {is_missing.argmax()} is missing, NaN, text such as "
-            "'nan' or 'NULL' that says so, or of another kind than the first. Give each row its "
-            "person's id, or leave the row out."
+            f"{LOAD}: the id in people of row {is_missing.argmax()} is missing, NaN, a mark of a "
+            "gap such as 'nan', 'NULL' or -1, or of another kind than the first. Give each row "
+            "its person's id, all as integers or all as strings, or leave the row out."
         )
 
 

@@ -34,6 +34,13 @@ class ByReference:
         return ByReference, (array,)
 
 
+def may_be_in_a_file(array: np.ndarray) -> bool:
+    """Whether its memory is not NumPy's own, but that of a map or of another library."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.base is not None
+
+
 def _map_under(array: object) -> np.memmap | None:
     """The map of which `array` is a view. A view's own `offset` is not kept up by NumPy."""
     while isinstance(array, np.ndarray):

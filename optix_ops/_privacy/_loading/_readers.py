@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optix_ops._clipping._stacks import ALL_ROWS, Column
-from optix_ops._privacy._loading._memory_maps import ByReference
+from optix_ops._privacy._loading._memory_maps import ByReference, may_be_in_a_file
 from optix_ops._privacy._loading._numbers import batch_dtype, check_exact, checked, marks_missing
 from optix_ops._trees import PyTree
 
 Indices = NDArray[np.int64]
-# So many entries of a leaf are checked by `load`: 512 MB of float64, in about 0.2 s. Those of a
-# larger leaf are checked as they are read.
+# Of a leaf that may be in a file, `load` checks up to so many entries: 512 MB of float64. Those of
+# a larger one are checked as they are read. Memory is checked whole, at about 8 GB a second.
 CHECKED_ENTRIES = 2**26
 
 
@@ -60,7 +60,7 @@ class ArrayReader(Reader):
         self.starts = np.cumsum([0, *map(len, chunks)])
         self.row_shape = chunks[0].shape[1:]
         self.marks_missing = marks_missing(chunks[0])
-        self.is_checked = sum(chunk.size for chunk in chunks) <= CHECKED_ENTRIES
+        self.is_checked = sum(x.size for x in chunks if may_be_in_a_file(x)) <= CHECKED_ENTRIES
         if self.is_checked:
             for chunk, start in zip(chunks, self.starts.tolist(), strict=False):
                 check_exact(name, chunk, self.dtype, start)

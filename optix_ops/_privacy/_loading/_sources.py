@@ -11,12 +11,14 @@ import os
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from optix_ops._checks import leaf_name
+from optix_ops._documents import is_packed
 from optix_ops._privacy._loading._numbers import (
     LOAD,
     PYTHON_NUMBERS,
@@ -34,6 +36,8 @@ from optix_ops._privacy._loading._readers import Indices, Reader
 from optix_ops._privacy._loading._spread import spread
 from optix_ops._trees import PyTree
 
+# A leaf of an example: a number, a list of them, or an array of any library.
+Value = Any
 # So many examples of a source are surveyed: fewer than most batches have. All of a list's are.
 SURVEYED_ROWS = 64
 # An example of a list takes about 20 microseconds. Nothing is known of a source's speed.
@@ -66,6 +70,8 @@ class _Leaf:
     name: str
     shape: tuple[int, ...]
     kind: _Kind
+    # The type of the first example's value, if that is one real number.
+    number_type: type | None
     marks_missing: bool = False
 
 
@@ -84,7 +90,8 @@ class SourceReader(Reader):
             for inner, value in values:
                 name = leaf_name((*path, *inner))
                 array, kind = self._as_array(name, value, 0)
-                self.leaves.append(_Leaf(name, array.shape, kind))
+                number_type = type(value) if isinstance(value, numbers.Real) else None
+                self.leaves.append(_Leaf(name, array.shape, kind, number_type))
             self._survey(spread(len(source), SURVEYED_ROWS if self.is_source else len(source)))
 
     def take(self, indices: Indices) -> PyTree:
@@ -116,7 +123,7 @@ class SourceReader(Reader):
         for arguments in in_doubt:
             self._converted(*arguments)
 
-    def _values(self, row: int) -> list[object]:
+    def _values(self, row: int) -> list[Value]:
         """The leaves of one example."""
         example = self.source[row]
         structure: object  # mypy does not know that two `PyTreeDef`s compare.
@@ -131,11 +138,15 @@ class SourceReader(Reader):
             )
         return values
 
-    def _converted(self, leaf: _Leaf, value: object, row: int) -> np.ndarray:
+    def _converted(self, leaf: _Leaf, value: Value, row: int) -> ArrayLike:
         """`value` as one row of a batch."""
+        # The usual cases come first, for speed. No dtype is narrowed to less than 32 bits.
+        number: Value = value.item() if isinstance(value, np.generic) else value
+        if type(value) is leaf.number_type and abs(number) < 2**31:
+            return number
         usual = leaf.shape, leaf.kind.dtype
         if type(value) is np.ndarray and (value.shape, value.dtype) == usual:
-            return value[None]  # The usual case, which needs none of what follows.
+            return value[None]
         array, kind = self._as_array(leaf.name, value, row)
         if array.shape != leaf.shape:
             raise other_shape(leaf.name, row)
@@ -185,13 +196,18 @@ def _plain(example: PyTree) -> PyTree:
     """`example`, with a dict for each mapping or record that JAX would take for a leaf."""
 
     def opened(leaf: object) -> PyTree:
+        if is_packed(leaf):
+            raise TypeError(
+                f"{LOAD}: an example of the data is a Ragged of its own. Make one Ragged of all "
+                "the documents with ragged.pack, and pass that."
+            )
         if isinstance(leaf, Mapping):
             return _plain(dict(leaf))
         if isinstance(leaf, np.ndarray | np.void) and leaf.dtype.names:
             return _plain({name: leaf[name] for name in leaf.dtype.names})
         return leaf
 
-    return jax.tree.map(opened, example, is_leaf=_is_one_array)
+    return jax.tree.map(opened, example, is_leaf=lambda x: _is_one_array(x) or is_packed(x))
 
 
 def _is_one_array(node: object) -> bool:
