@@ -3,7 +3,9 @@
 import collections
 import concurrent.futures
 import functools
+import pathlib
 import pickle
+import re
 import time
 import tracemalloc
 import types
@@ -21,6 +23,7 @@ import optix_ops as ox
 from optix_ops._privacy._loading._spread import spread
 from tests.privacy.reading import ROWS, Source, assert_same, grain, parse
 
+ROOT = pathlib.Path(__file__).parents[2]
 RANDOM = np.random.default_rng(0)
 TABLE = {
     "x": RANDOM.normal(size=(ROWS, 3)).astype(np.float32),
@@ -188,7 +191,7 @@ def test_a_plan_loads_a_shuffled_column_beside_an_array():
 def test_a_plan_finds_each_persons_rows_in_a_sorted_table():
     table = pd.DataFrame({"id": np.arange(ROWS) % 20, "age": ORDER}).sort_values("age")
     plan = {"num_examples": None, "num_people": 20, "rows_per_person": 3}
-    data, is_real = first_batch(table, plan, people=table["id"])
+    data, is_real = first_batch({"id": table["id"]}, plan, people=table["id"])
     ids = data["id"][is_real.all(1)]
     assert len(set(ids[:, 0])) == len(ids) == is_real.any(1).sum() > 0
     assert (ids == ids[:, :1]).all()
@@ -302,3 +305,19 @@ def test_a_large_memory_map_is_not_read_whole(tmp_path):
     assert peak < 10**6
     with pytest.raises(ValueError, match="row 99999998 that does not fit"):
         data.read(np.array([5, 10**8 - 2]))
+
+
+def test_the_manuals_recipe_for_grain_reads_only_a_few_batches_ahead():
+    page = (ROOT / "docs/data.md").read_text(encoding="utf-8")
+    [recipe] = re.findall(r"^ahead = .*\nbatches = .*", page, re.MULTILINE)
+    asked = [0]
+    names = {"grain": grain, "loader": Source(lambda i: asked.append(i) or i, 600)}
+    exec(recipe, names)
+    assert max(max(asked) - step for step in names["batches"]) <= 4
+
+
+def test_the_package_imports_no_library_of_data():
+    libraries = r"^\s*(import|from) (datasets|grain|pandas|polars|pyarrow)\b"
+    texts = [file.read_text(encoding="utf-8") for file in ROOT.glob("optix_ops/**/*.py")]
+    assert texts
+    assert re.findall(libraries, "".join(texts), re.MULTILINE) == []
