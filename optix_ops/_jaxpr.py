@@ -12,6 +12,7 @@ what JAX would compile for it, which works for kinds that this file has never he
 
 import enum
 import functools
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ RunInner = Callable[[int, core.ClosedJaxpr, Sequence[jax.Array]], list[jax.Array
 Traced = tuple[core.ClosedJaxpr, Any]
 T = TypeVar("T")
 
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # The primitives that turn a key, which is their first operand, into random numbers.
 DRAWS = ("random_bits", "raw_bits", "random_gamma", "random_poisson")
 
@@ -90,6 +92,15 @@ def body(call: core.JaxprEqn) -> core.ClosedJaxpr:
         mesh = jax.sharding.get_abstract_mesh()
         axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
         return jax.make_jaxpr(expand, axis_env=axes)(*(atom.aval for atom in call.invars))
+
+
+def is_function_of_jax(call: core.JaxprEqn, program: core.Jaxpr) -> bool:
+    """Whether `program` is one of JAX's jitted functions, such as `jnp.roll`, and `call` calls it.
+
+    The lines in such a program are those of whoever happened to call it first.
+    """
+    file = program.debug_info.func_filename or ""
+    return call.primitive.name == "jit" and file.startswith(JAX_FOLDER)
 
 
 def needs_barrier(call: core.JaxprEqn) -> bool:

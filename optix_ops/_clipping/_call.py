@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from optix_ops._checks import warn
 from optix_ops._clipping import _draws, _stacks
 from optix_ops._clipping._batch import Batch, message_of, rows_of
 from optix_ops._clipping._masks import parse_mask
@@ -58,6 +56,8 @@ class Call:
       weights: the tree that the gradient will have, with `None` for leaves that get none.
       message: for a `Batch`, the sum of its rows' parts.
       apply: the user's loss, as a function of the shared arrays, a batch and its key.
+      fixed_parameters: how many of the first `shared.constants` belong to the parameters.
+      data_set_rows: for a `Batch`, how many rows the whole data set has.
       keys: the positions in `shared.constants` of the keys that each example folds.
       fetch: while the examples are documents that lie outside their rows, what brings them in.
     """
@@ -68,6 +68,8 @@ class Call:
     mask: jax.Array
     message: jax.Array | None
     apply: Apply
+    fixed_parameters: int
+    data_set_rows: int | None
     keys: Sequence[int] = ()
     fetch: _stacks.Fetch | None = None
 
@@ -95,17 +97,19 @@ class Call:
             examples, mask = Examples(rows.data, rows.identity), rows.mask
             if rows.mask.ndim == 2:
                 examples, mask = examples._replace(rows=rows.mask), rows.mask.any(1)
-            message = message_of(batch)
+            message, data_set_rows = message_of(batch), rows.data_set_rows
             kwargs = kwargs if key is None else {**kwargs, "key": key}
         else:
             size = count_examples(function, batch)
             data = _stacks.with_stacks(function, batch)
             examples = Examples(data, key=None if key is None else jax.random.split(key, size))
-            mask, message = parse_mask(function, mask, size), None
+            mask, message, data_set_rows = parse_mask(function, mask, size), None, None
         check_has_weights(function, params.trained)
         shared, apply = _on_arrays(loss_fn, params, args, kwargs)
         weights, examples = take(params.trained, is_weight)[0], jax.tree.map(jnp.asarray, examples)
-        call = cls(weights, shared, examples, jnp.asarray(mask), message, apply)
+        fixed = sum(map(is_array, jax.tree.leaves(model))) - len(shared.weights)
+        mask = jnp.asarray(mask)
+        call = cls(weights, shared, examples, mask, message, apply, fixed, data_set_rows)
         return call if message is None else dataclasses.replace(call, keys=call._find_keys())
 
     def loss_of(self, shared: Shared, example: Examples, copies: int = 1) -> PyTree:
@@ -121,15 +125,16 @@ class Call:
     def trace(self, shared: Shared, examples: Examples, size: int) -> core.Jaxpr:
         """The loss's program on a batch of `size` rows, with the constants as its inputs."""
 
-        def blank(x: jax.Array) -> jax.Array:
-            return jnp.zeros_like(x, shape=(size, *x.shape[1 if examples.rows is None else 2 :]))
-
         def run(constants: list[jax.Array]) -> None:
-            batch = _stacks.at_smallest_size(jax.tree.map(blank, examples.data))
             key = None if examples.key is None else examples.key[0]
-            self.apply(Shared(shared.weights, constants), batch, key)
+            self.apply(Shared(shared.weights, constants), _zeros(examples, size), key)
 
         return jax.make_jaxpr(run)(shared.constants).jaxpr
+
+    def blank(self, size: int) -> PyTree:
+        """The types of a batch of `size` rows, to trace `apply` on. No data has decided them."""
+        types, tree = jax.make_jaxpr(lambda: _zeros(self.examples, size), return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(tree), types.out_avals)
 
     def _find_keys(self) -> list[int]:
         constants = self.shared.constants
@@ -138,6 +143,15 @@ class Call:
             is_key = _draws.used_as_keys(self.trace(self.shared, self.examples, 1))
             keys += [i for i in raw if is_key[i]]
         return keys
+
+
+def _zeros(examples: Examples, size: int) -> PyTree:
+    """A batch of `size` rows of zeros."""
+
+    def zeros(x: jax.Array) -> jax.Array:
+        return jnp.zeros_like(x, shape=(size, *x.shape[1 if examples.rows is None else 2 :]))
+
+    return _stacks.at_smallest_size(jax.tree.map(zeros, examples.data))
 
 
 def _on_arrays(
@@ -183,12 +197,4 @@ def _check_arguments(
         raise TypeError(
             f"{function}: a Batch brings its own mask, which cannot be changed. Leave mask= out, "
             "and weigh examples inside the loss."
-        )
-    data = rows_of(function, batch).data if isinstance(batch, Batch) else batch
-    rows = np.shape(data)[:1] if is_array(data) else ()
-    if rows > (1,) and any(is_array(x) and x.shape[:1] == rows for x in args):
-        warn(
-            f"{function}: an argument after the batch also has {rows[0]} rows. Only the batch is "
-            "split into examples and protected, so write grad(params, (x, y)), not "
-            "grad(params, x, y). If that argument is public, pass it by keyword."
         )

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     has_aux: bool
     microbatch_size: int | None
     automatic: bool
+    check_loss: bool
 
 
 def clipped_grad(
@@ -39,6 +40,7 @@ def clipped_grad(
     has_aux: bool = False,
     microbatch_size: int | None = None,
     automatic: bool = False,
+    check_loss: bool = True,
 ) -> "ClippedGrad":
     """Like `jax.grad`, but gives the sum of the examples' gradients, each clipped.
 
@@ -73,6 +75,9 @@ def clipped_grad(
       microbatch_size: how many examples to work on at once. It need not divide the batch.
       automatic: scale every gradient to `clip_norm * g / (|g| + 0.01)` instead (Bu et al.,
         "Automatic Clipping", NeurIPS 2023), which leaves no bound to tune.
+      check_loss: refuse a loss that mixes its examples, as BatchNorm or a contrastive loss does,
+        or that reads an array with a row for each example of the data set other than by indexing
+        it with the batch. `False` says that the loss means what it should on one example.
 
     Example:
       >>> import jax.numpy as jnp, optix_ops as ox
@@ -82,7 +87,7 @@ def clipped_grad(
       ([4.0, 4.0], 5.0)
     """
     bounds = Bounds.parse("clipped_grad", clip_norm)
-    return ClippedGrad(loss_fn, bounds, False, has_aux, microbatch_size, automatic)
+    return ClippedGrad(loss_fn, bounds, False, has_aux, microbatch_size, automatic, check_loss)
 
 
 def clipped_value_and_grad(
@@ -92,6 +97,7 @@ def clipped_value_and_grad(
     has_aux: bool = False,
     microbatch_size: int | None = None,
     automatic: bool = False,
+    check_loss: bool = True,
 ) -> "ClippedGrad":
     """Like `clipped_grad`, but gives `(losses, grads)`, or `((losses, aux), grads)`.
 
@@ -106,7 +112,7 @@ def clipped_value_and_grad(
       [2.0, 60.0]
     """
     bounds = Bounds.parse("clipped_value_and_grad", clip_norm)
-    return ClippedGrad(loss_fn, bounds, True, has_aux, microbatch_size, automatic)
+    return ClippedGrad(loss_fn, bounds, True, has_aux, microbatch_size, automatic, check_loss)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -119,6 +125,7 @@ class ClippedGrad:
     _has_aux: bool
     _microbatch_size: int | None
     _automatic: bool
+    _check_loss: bool
     # The warning of built leaves, once it has been given. No result depends on it.
     _complaints: list[str] = dataclasses.field(default_factory=list, repr=False)
 
@@ -127,6 +134,7 @@ class ClippedGrad:
         check_function(name, "loss_fn", self._loss_fn)
         check_flag(name, "has_aux", self._has_aux)
         check_flag(name, "automatic", self._automatic)
+        check_flag(name, "check_loss", self._check_loss)
         if any(map(is_traced, self._bounds.values)):
             raise TypeError(
                 f"{name}: clip_norm is traced, but the result carries it as static data for "
@@ -154,7 +162,7 @@ class ClippedGrad:
             bounds, automatic = self._bounds.values, self._automatic
             return None, clipped_sums(gradients, bounds, group_sizes, mask, automatic, onto)
 
-        losses, aux, _, sums = self._over_examples.run(call, clip)
+        losses, aux, _, sums = self._checked.run(call, clip)
         weights, structure = jax.tree.flatten(call.weights)
         bound = float(self._bounds.total)
         receipts: Sequence[Receipt | None] = [None] * len(sums)
@@ -184,7 +192,7 @@ class ClippedGrad:
         It is 0 for a masked row, and infinite for a gradient that is not finite.
         """
         call = self._parse(params, batch, args, kwargs, mask, key)
-        norms = _diagnose.norms(self._over_examples, call)
+        norms = _diagnose.norms(self._checked, call)
         return norms if call.message is None else Private(norms)
 
     def diagnose(
@@ -232,6 +240,11 @@ class ClippedGrad:
     @property
     def _over_examples(self) -> OverExamples:
         return OverExamples(self._bounds.function, bool(self._has_aux), self._microbatch_size)
+
+    @property
+    def _checked(self) -> OverExamples:
+        """`diagnose` and `explain` go without the check, to show what a refused loss would do."""
+        return dataclasses.replace(self._over_examples, check_loss=bool(self._check_loss))
 
     def _parse(
         self,

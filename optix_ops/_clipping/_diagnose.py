@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from optix_ops import _per_example
@@ -182,7 +183,7 @@ def _compare_with_plain(
 
     value, grads = jax.jit(jax.value_and_grad(loss))(*shared, batch)
 
-    def relation(together: Sequence[jax.Array], summed: Sequence[jax.Array]) -> str:
+    def relation(together: Sequence[ArrayLike], summed: Sequence[ArrayLike]) -> str:
         ours, theirs = (
             np.hstack([np.ravel(x).astype(complex) for x in xs]) for xs in (together, summed)
         )

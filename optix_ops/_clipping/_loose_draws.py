@@ -13,11 +13,9 @@ keys out of the branches of the forward pass, and the two must agree on what is 
 
 import dataclasses
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 from jax.extend import core, source_info_util
 
 from optix_ops import _jaxpr
@@ -37,7 +35,6 @@ class _Iteration(NamedTuple):
 _EXAMPLE = "the example"
 # Some of `_EXAMPLE`, iterations, and loose draws.
 _Sources = frozenset["str | _Iteration | Draw"]
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,9 +65,7 @@ class _Scope(NamedTuple):
 
     def inside(self, eqn: core.JaxprEqn, number: int, program: core.Jaxpr) -> "_Scope":
         place = (*self.place, number)
-        # The lines in a function of JAX are those of whoever happened to call it first.
-        is_jax = (program.debug_info.func_filename or "").startswith(_JAX_FOLDER)
-        if eqn.primitive.name == "jit" and is_jax:
+        if _jaxpr.is_function_of_jax(eqn, program):
             return _Scope(place, self.caller or eqn, (*self.calls, eqn.params["name"]))
         return self._replace(place=place)
 

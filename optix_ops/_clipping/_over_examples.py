@@ -11,9 +11,9 @@ import numpy as np
 
 from optix_ops._clipping import _people, _stacks
 from optix_ops._clipping._call import Call, Examples, Shared
-from optix_ops._clipping._comparisons import warn_of_comparisons
 from optix_ops._clipping._draws import OwnDraws
 from optix_ops._clipping._loose_draws import loose_draws
+from optix_ops._clipping._loss_check import check_loss
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._microbatches import Sums, in_microbatches, zero_where_not
 from optix_ops._jaxpr import Traced
@@ -37,41 +37,69 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OverExamples:
+    """How a call is run. `function` is the public name that its errors give."""
+
     function: str
     has_aux: bool
     microbatch_size: int | None
+    check_loss: bool = False
 
     def run(self, call: Call, reduce: Reduce, *, has_sums: bool = True) -> Results:
-        def on_batch(arrays: tuple[Shared, Examples, jax.Array]) -> tuple[PyTree, list[jax.Array]]:
-            # Or shard_map would sum a replicated parameter's gradient before it is clipped.
-            shared, examples, mask = vary_with(arrays)
+        """Hands the examples' gradients to `reduce`, a piece of the batch at a time.
 
-            def on_rows(
-                rows: Examples,
-                mask: jax.Array,
-                onto: Sums | None,
-                fetch: _stacks.Fetch | None = None,
-            ) -> tuple[PyTree, Sums]:
-                fetching = dataclasses.replace(call, fetch=fetch)
-                differentiate = functools.partial(self._differentiate, fetching, shared)
-                revise = functools.partial(self._with_own_draws, fetching, shared)
-                (losses, aux), gradients = per_example(differentiate, rows, revise)
-                by_row, sums = reduce(gradients, mask, onto)
-                return jax.tree.map(lambda x: zero_where_not(mask, x), (losses, aux, by_row)), sums
-
-            if _stacks.find_stack(examples):
-                results = _stacks.size_by_size(
-                    self.function, on_rows, examples, mask, self.microbatch_size, sums_like
-                )
-            else:
-                on_piece = on_rows if examples.rows is None else _people.without_padding(on_rows)
-                results = in_microbatches(on_piece, examples, mask, self.at_once(call), sums_like)
-            warn_of_comparisons(self.function, functools.partial(call.trace, shared, examples))
-            return results
-
-        arrays, sums_like = (call.shared, call.examples, call.mask), call.shared.weights * has_sums
+        The steps, from the outside in: `with_auto_axes` takes the batch off an explicit mesh,
+        `_on_batch` makes it local and checks the loss, `_in_pieces` cuts it, and `_on_piece`
+        differentiates.
+        """
+        sums_like = call.shared.weights if has_sums else []
+        on_batch = functools.partial(self._on_batch, call, reduce, sums_like)
+        arrays = call.shared, call.examples, call.mask
         (losses, aux, by_row), sums = with_auto_axes(on_batch, arrays, call.examples, sums_like)
         return Results(losses, aux, by_row, sums)
+
+    def _on_batch(
+        self,
+        call: Call,
+        reduce: Reduce,
+        sums_like: Sums,
+        arrays: tuple[Shared, Examples, jax.Array],
+    ) -> tuple[PyTree, Sums]:
+        """`arrays` are those of `call`, as they are inside `with_auto_axes`."""
+        # Or shard_map would sum a replicated parameter's gradient before it is clipped.
+        shared, examples, mask = vary_with(arrays)
+        call = dataclasses.replace(call, shared=shared, examples=examples, mask=mask)
+        results = self._in_pieces(call, reduce, sums_like)
+        # Last, since a loss that draws from a global generator can be traced only once.
+        if self.check_loss:
+            check_loss(self.function, call, self.has_aux)
+        return results
+
+    def _in_pieces(self, call: Call, reduce: Reduce, sums_like: Sums) -> tuple[PyTree, Sums]:
+        """Takes documents by their sizes, and people without their padding."""
+        examples, mask = call.examples, call.mask
+        on_piece = functools.partial(self._on_piece, call, reduce)
+        if _stacks.find_stack(examples):
+            at_most = self.microbatch_size
+            return _stacks.size_by_size(self.function, on_piece, examples, mask, at_most, sums_like)
+        on_rows = on_piece if examples.rows is None else _people.without_padding(on_piece)
+        return in_microbatches(on_rows, examples, mask, self.at_once(call), sums_like)
+
+    def _on_piece(
+        self,
+        call: Call,
+        reduce: Reduce,
+        examples: Examples,
+        mask: jax.Array,
+        onto: Sums | None,
+        fetch: _stacks.Fetch | None = None,
+    ) -> tuple[PyTree, Sums]:
+        """Differentiates each of these examples, and reduces their gradients onto the sums."""
+        call = dataclasses.replace(call, fetch=fetch)
+        differentiate = functools.partial(self._differentiate, call)
+        revise = functools.partial(self._with_own_draws, call)
+        (losses, aux), gradients = per_example(differentiate, examples, revise)
+        by_row, sums = reduce(gradients, mask, onto)
+        return jax.tree.map(lambda x: zero_where_not(mask, x), (losses, aux, by_row)), sums
 
     def at_once(self, call: Call) -> int:
         """How many examples are worked on together: for documents, of the largest size."""
@@ -83,24 +111,24 @@ class OverExamples:
         return min(len(call.mask), self.microbatch_size or default)
 
     def _differentiate(
-        self, call: Call, shared: Shared, example: Examples
+        self, call: Call, example: Examples
     ) -> tuple[tuple[jax.Array, PyTree], list[jax.Array]]:
+        """The loss, the aux and the gradient of one example."""
+
         def loss(weights: list[jax.Array]) -> tuple[jax.Array, PyTree]:
             def of_row(row: Examples) -> tuple[jax.Array, PyTree]:
-                return self._loss_and_aux(call.loss_of(shared._replace(weights=weights), row))
+                return self._loss_and_aux(call.loss_of(call.shared._replace(weights=weights), row))
 
             return (
                 of_row(example) if example.rows is None else _people.mean_over_rows(of_row, example)
             )
 
         if call.fetch and example.rows is not None:
-            of_row = functools.partial(self._differentiate, call, shared)
+            of_row = functools.partial(self._differentiate, call)
             return _people.mean_in_turn(of_row, example)
-        return jax.value_and_grad(loss, has_aux=True)(shared.weights)
+        return jax.value_and_grad(loss, has_aux=True)(call.shared.weights)
 
-    def _with_own_draws(
-        self, call: Call, shared: Shared, traced: Traced, blank: Examples
-    ) -> OfExample | None:
+    def _with_own_draws(self, call: Call, traced: Traced, blank: Examples) -> OfExample | None:
         """What replaces `_differentiate`, if its trace has draws that examples must not share.
 
         Each row of a person needs its own, so the rows are then differentiated one by one.
@@ -110,12 +138,12 @@ class OverExamples:
 
         def on_copies(row: Examples, copies: int) -> tuple[PyTree, list[jax.Array]]:
             def loss(weights: list[jax.Array]) -> tuple[jax.Array, PyTree]:
-                result = call.loss_of(shared._replace(weights=weights), row, copies)
+                result = call.loss_of(call.shared._replace(weights=weights), row, copies)
                 if copies == 1:
                     return self._loss_and_aux(result)
                 return jnp.sum(result[0] if self.has_aux else result), None
 
-            return jax.value_and_grad(loss, has_aux=True)(shared.weights)
+            return jax.value_and_grad(loss, has_aux=True)(call.shared.weights)
 
         def of_row(row: Examples) -> tuple[PyTree, list[jax.Array]]:
             return own(row, row.identity)

@@ -135,7 +135,7 @@ def test_a_float16_gradient_of_300_is_clipped_and_not_dropped(way):
     assert_close(GRADS[way](W.astype(np.float16), (a, d)), expected(a, d))
 
 
-def test_batch_norm_in_training_mode_cannot_mix_examples():
+def test_the_bound_holds_for_a_loss_that_mixes_and_is_not_checked():
     model = nn.Sequential([nn.Dense(4), nn.BatchNorm(False), nn.Dense(1)])
     x = normal(6, 3, 5)
     variables = jax.jit(model.init)(jax.random.key(0), x)
@@ -144,7 +144,7 @@ def test_batch_norm_in_training_mode_cannot_mix_examples():
         y, _ = model.apply(variables | {"params": params}, x, mutable="batch_stats")
         return jnp.sum(jnp.exp(y))
 
-    grad = jax.jit(ox.clipped_grad(loss, 0.01))
+    grad = jax.jit(ox.clipped_grad(loss, 0.01, check_loss=False))
     x[0] *= 1e4
     both = [grad(variables["params"], x, mask=np.arange(6) >= start) for start in (0, 1)]
     moved = norm(jax.tree.leaves(jax.tree.map(np.subtract, *both)))
@@ -186,7 +186,7 @@ def callback(method):
 )
 def test_code_with_a_batching_rule_of_its_own_sees_one_example_at_a_time(normalize):
     x = abs(normal(5, 3)) * np.float32([[1e4], [1], [1], [1], [1]])
-    grad = ox.clipped_grad(lambda w, x: jnp.sum(normalize(x) @ w), 2.0)
+    grad = ox.clipped_grad(lambda w, x: jnp.sum(normalize(x) @ w), 2.0, check_loss=False)
     assert_close(jax.jit(grad)(np.zeros(3, "f"), x), [sum(map(normalized, wide(x)))], 1e-6)
 
 

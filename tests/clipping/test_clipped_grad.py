@@ -150,12 +150,6 @@ def test_bad_calls(arguments, error, message):
         ox.clipped_grad(loss, 1.0)(**{"params": PARAMS, "batch": BATCH} | arguments)
 
 
-def test_labels_passed_beside_the_batch_get_a_warning():
-    grad = ox.clipped_grad(lambda p, x, y: loss(p, {"x": x, "y": y}), 1.0)
-    with pytest.warns(UserWarning, match="Only the batch is split"):
-        jax.eval_shape(grad, PARAMS, BATCH["x"], BATCH["y"])
-
-
 def test_strict_dtype_promotion_is_respected():
     def tied(p, ids):
         return jnp.sum(jnp.tanh(p["w"][ids]) @ p["w"].T) + jnp.sum(p["b"][0, ids])

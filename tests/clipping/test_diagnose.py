@@ -6,7 +6,7 @@ import pytest
 
 import optix_ops as ox
 from tests.privacy.checked import DATA, KEY, PARAMS, loss, start
-from tests.privacy.reference import normal, wide
+from tests.privacy.reference import wide
 
 X, Y = map(wide, DATA)
 SLOPES = X @ PARAMS["w"] + PARAMS["b"] - Y
@@ -24,8 +24,9 @@ def test_norms(microbatch_size):
 
 def test_the_norms_and_the_diagnosis_of_a_batch(capsys):
     batch, grad = start()[1][0], ox.clipped_grad(loss, 6.0)
-    expected = NORMS[[DATA[0].tolist().index(x) for x in batch.data[0][batch.mask].tolist()]]
-    np.testing.assert_allclose(grad.norms(PARAMS, batch)[batch.mask], expected, 1e-5)
+    (rows, _), mask = ox.reveal((batch.data, batch.mask))
+    expected = NORMS[[DATA[0].tolist().index(x) for x in rows[mask].tolist()]]
+    np.testing.assert_allclose(ox.reveal(grad.norms(PARAMS, batch))[mask], expected, 1e-5)
     found = grad.diagnose(PARAMS | {"unused": np.ones(2, "f")}, batch)
     assert capsys.readouterr().out == f"{found}\n"
     assert found.examples == len(expected)
@@ -76,31 +77,9 @@ def contrastive(w, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
 
 
-def two_views(w, batch):
-    both = jnp.concatenate([batch[0] @ w, batch[1]])
-    return jax.jit(lambda z: jax.nn.logsumexp(z @ z.T))(both)
-
-
-@pytest.mark.parametrize("loss", [contrastive, two_views])
-def test_a_loss_that_compares_examples_is_warned_of(loss):
-    for batch in DATA, start()[1][0]:
-        with pytest.warns(UserWarning, match="seems to compare examples"):
-            jax.eval_shape(ox.clipped_grad(loss, 1.0), PARAMS["w"], batch)
-
-
-@pytest.mark.filterwarnings("ignore:.*seems to compare")
 def test_the_diagnosis_of_a_contrastive_loss():
     found = ox.clipped_grad(contrastive, 1.0).diagnose(PARAMS["w"], DATA)
     assert (found.zero_leaves, found.gradient) == (("<root>",), "neither")
-
-
-@pytest.mark.parametrize("length", [17, 19, 60])
-def test_attention_within_an_example_is_not_taken_for_that(length):
-    def attention(w, x):
-        return jnp.mean(jnp.einsum("bsd,btd->bst", x @ w, x @ w))
-
-    grads = jax.eval_shape(ox.clipped_grad(attention, 1.0), PARAMS["w"], normal(60, length, 6))
-    assert grads.value.shape == (6, 4)
 
 
 def test_a_loss_need_only_work_on_one_example():

@@ -80,7 +80,7 @@ def in_a_while_loop(x):
 
 
 def in_a_branch(x):
-    return lax.cond(x.sum() > 0, jax.checkpoint(dropout), lambda x: x, x)
+    return lax.cond((x > 0).any(), jax.checkpoint(dropout), lambda x: x, x)
 
 
 def in_a_checkpoint(x):

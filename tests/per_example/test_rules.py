@@ -47,7 +47,7 @@ FACTORED = {
     "shared": lambda w, x, i: jnp.tanh(x @ w) @ w,
     "shared transposed": lambda w, x, i: jnp.tanh(x @ w) @ w.T,
     "heads": lambda w, x, i: jnp.einsum("bti,ihd->bhtd", x, w.reshape(WIDTH, 4, 8)),
-    "scaled": lambda w, x, i: x @ (-w * 3 / x[0, 0, 0]),
+    "scaled": lambda w, x, i: x[:1] @ (-w * 3 / x[0, 0, 0]),
     "flipped": lambda w, x, i: x @ w[::-1],
     "sliced": lambda w, x, i: x @ w[:, 4:],
     "split": lambda w, x, i: (x @ jnp.split(w, 2, 1)[0]) * (x @ jnp.split(w, 2, 1)[1]),
@@ -89,12 +89,12 @@ FACTORED = {
 }
 BUILT = {
     "entry by entry": lambda w, x, i: x @ (w * w),
-    "branch": lambda w, x, i: lax.cond(x[0, 0, 0] > 0, lambda: x @ w, lambda: w[i]),
+    "branch": lambda w, x, i: lax.cond(x[0, 0, 0] > 0, lambda: x[:1] @ w, lambda: w[i[:1]]),
     "overlapping slices": lambda w, x, i: (x @ w[:, :20]) * (x @ w[:, 12:]),
     "strided": lambda w, x, i: x @ w[:, ::2],
     "window": lambda w, x, i: lax.dynamic_slice_in_dim(w, i[0, 0], 2),
     "many rows": lambda w, x, i: jnp.tile(x, (1, 20, 1)) @ w,
-    "carried": lambda w, x, i: lax.fori_loop(0, 2, lambda _, v: v * jnp.tanh(x @ v).mean(), w),
+    "carried": lambda w, x, i: lax.fori_loop(0, 2, lambda _, v: v * jnp.tanh(x[:1] @ v).mean(), w),
     "unknown primitive": lambda w, x, i: x @ jnp.cumsum(w, 0),
 }
 
@@ -258,7 +258,7 @@ layers = st.tuples(st.integers(0, 1), *(st.integers(0, len(x) - 1) for x in (VIE
 @pytest.mark.slow
 def test_generated_losses(layers):
     def loss(params, batch):
-        h, ids = batch
+        h, ids = (x[:1] for x in batch)  # The uses are written for one example.
         for weight, view, use in layers:
             h = jnp.tanh(USES[use](VIEWS[view](params[weight]), h, ids))
         return energy(h)

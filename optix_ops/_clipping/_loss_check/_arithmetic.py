@@ -1,0 +1,415 @@
+"""The rules of operations that compute. Each gives the marks of its result.
+
+Sums of rows may be added, and scaled by what does not depend on the data. Anything else that is
+done to them mixes the examples, with two exceptions:
+
+* A count may be bounded, tested and divided by, as in `where(n > 0, total / maximum(n, 1), 0)`.
+* Integers of several rows may be combined freely. They are offsets and sizes, as a mixture of
+  experts has them, and do harm only once they weigh or divide floats.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optix_ops._clipping._loss_check import _values
+from optix_ops._clipping._loss_check._layout import placed
+from optix_ops._clipping._loss_check._marks import (
+    GIVEN,
+    LOST,
+    MIXED,
+    NO_MASK,
+    NOTHING,
+    PER_COUNT,
+    ROWS,
+    SCALED,
+    TABLE,
+    WEIGHT,
+    CannotTell,
+    Entries,
+    Marks,
+    Rule,
+    Step,
+    check_size,
+    curved,
+    flag,
+    has,
+    has_several_rows,
+    is_count,
+    is_float,
+    joined,
+    multiplied,
+    overall,
+    rows_change,
+    shape_of,
+    summed,
+    uniform,
+)
+
+# Added to a score, a number below this takes it out of a softmax. BERT's -10,000 is the mildest.
+_MINUS_INFINITY = -1e4
+
+RULES: dict[str, Rule] = {}
+
+
+def _rule(names: str) -> Callable[[Callable[[Step], Marks]], Callable[[Step], Marks]]:
+    """Registers a function that gives the marks of all results of these primitives."""
+
+    def register(marks_of: Callable[[Step], Marks]) -> Callable[[Step], Marks]:
+        def rule(step: Step) -> list[Entries]:
+            return [Entries(marks_of(step), _values.computed(step))] * len(step.eqn.outvars)
+
+        RULES.update(dict.fromkeys(names.split(), rule))
+        return marks_of
+
+    return register
+
+
+# Entry by entry.
+
+
+@_rule("iota")
+def _iota(step: Step) -> Marks:
+    return uniform(NOTHING, len(step.result_shape))
+
+
+@_rule("neg real imag conj complex")
+def _linear(step: Step) -> Marks:
+    return joined(step.marks)
+
+
+@_rule("add add_any sub")
+def _add(step: Step) -> Marks:
+    _stop_at_masked_pairs(step, lambda values, _: np.abs(values) >= -_MINUS_INFINITY)
+    total = joined(step.marks)
+    if not overall(total) & SCALED:
+        return total
+    is_scaled = joined([flag(WEIGHT, has(x, SCALED) & has(x, ROWS)) for x in step.marks])
+    return total | flag(WEIGHT, (is_scaled != 0) & ~has_several_rows(total))
+
+
+@_rule(
+    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf
+    erf_inv erfc exp exp2 expm1 igamma igammac lgamma log log1p log2 logistic nextafter
+    one_minus_square polygamma regularized_incomplete_beta rsqrt sin sinh sqrt square tan tanh
+    zeta"""
+)
+def _curve(step: Step) -> Marks:
+    return curved(joined(step.marks)) | WEIGHT
+
+
+@_rule("integer_pow pow")
+def _power(step: Step) -> Marks:
+    base = step.marks[0]
+    exponent = step.eqn.params["y"] if len(step.inputs) == 1 else step.inputs[1].values
+    if exponent is not None and np.all(exponent == 1):
+        return base
+    return _inverse(base) if exponent is not None and np.all(exponent == -1) else _curve(step)
+
+
+@_rule(
+    """abs and ceil clamp floor max min not or rem round shift_left shift_right_arithmetic
+    shift_right_logical sign xor"""
+)
+def _bound(step: Step) -> Marks:
+    """Functions that leave a mask a mask, and a count a count."""
+    total = joined(step.marks)
+    if step.on_integers:
+        return np.where(_any_has_several_rows(step), total, curved(total))
+    bounds = [x.values for x in step.inputs if x.values is not None]
+    if step.eqn.primitive.name in ("max", "clamp") and any((x == 1).all() for x in bounds):
+        total = np.where(has_several_rows(total), total & ~GIVEN, total)
+    arrays_with_rows = sum(has(x, ROWS).astype(int) for x in step.marks)
+    return np.where(is_count(total) & (arrays_with_rows == 1), total, curved(total))
+
+
+@_rule("convert_element_type")
+def _convert(step: Step) -> Marks:
+    [operand], [result] = step.eqn.invars, step.eqn.outvars
+    if getattr(result.aval, "dtype", None) == np.bool_:
+        marks = step.marks[0]
+        return np.where(is_count(marks), marks & ~ROWS, curved(marks)) & ~NO_MASK
+    return _bound(step) if is_float(operand) and not is_float(result) else step.marks[0]
+
+
+@_rule("eq ne lt le gt ge eq_to lt_to le_to is_finite")
+def _compare(step: Step) -> Marks:
+    total, is_sum = joined(step.marks), _any_has_several_rows(step)
+    if _is_guard(step):
+        result = np.where(is_sum, total & ~ROWS, total)
+    elif _asks_for_any(step):
+        is_tally = is_count(total) | (is_sum & step.on_integers)
+        result = np.where(is_tally, total & ~ROWS, curved(total))
+    elif step.on_integers:  # Such as `arange(room) < offsets`, a mask that may part the examples.
+        result = np.where(is_sum, total & ~ROWS | LOST, curved(total))
+    else:
+        result = curved(total)
+    return result & ~NO_MASK
+
+
+def _is_guard(step: Step) -> bool:
+    """Whether a comparison looks for NaN or infinity, as `nan_to_num(total / count)` does."""
+    first, *others = step.eqn.invars
+    is_infinite = any(x.values is not None and np.isinf(x.values).all() for x in step.inputs)
+    return not others or others[0] is first or is_infinite
+
+
+def _asks_for_any(step: Step) -> bool:
+    """Whether a comparison is with 0 or 1, or is one test of the whole batch."""
+    is_small = any(x.values is not None and (np.abs(x.values) <= 1).all() for x in step.inputs)
+    return is_small or (step.on_integers and math.prod(step.result_shape) == 1)
+
+
+@_rule("mul")
+def _multiply(step: Step) -> Marks:
+    _stop_at_masked_pairs(step, lambda values, _: values == 0)
+    a, b = step.marks
+    if step.on_integers and _any_has_several_rows(step).any():
+        return joined([a, b])
+    for mean, count in (a, b), (b, a):
+        is_plain_count = is_count(count) & ~has(count, PER_COUNT | SCALED)
+        if not step.result_shape and has(mean, PER_COUNT) and has(mean, ROWS) and is_plain_count:
+            raise CannotTell  # A mean times its count is a sum again.
+    return _product(*step.inputs)
+
+
+def _product(a: Entries, b: Entries) -> Marks:
+    """As `multiplied`, but an entry that is multiplied by a known zero comes from no row."""
+    marks = multiplied(a.marks, b.marks)
+    for factor in a, b:
+        if factor.values is not None and _may_part_rows(factor.values, marks):
+            check_size(factor.values.shape, marks.shape)
+            marks = np.where(factor.values == 0, NOTHING, marks)
+    return marks
+
+
+def _may_part_rows(mask: np.ndarray, marks: Marks) -> bool:
+    """Whether a mask changes along an axis of rows. Others would only make the marks larger."""
+    return marks.ndim == mask.ndim and rows_change(marks, np.flatnonzero(np.array(mask.shape) > 1))
+
+
+@_rule("div")
+def _divide(step: Step) -> Marks:
+    if step.on_integers:
+        return _bound(step)
+    return multiplied(step.marks[0], _inverse(step.marks[1]))
+
+
+def _inverse(marks: Marks) -> Marks:
+    of_count = marks & ~ROWS | PER_COUNT
+    return np.where(is_count(marks), of_count, curved(marks) | flag(WEIGHT, has(marks, ROWS)))
+
+
+@_rule("select_n")
+def _select(step: Step) -> Marks:
+    which, *cases = step.inputs
+    _stop_at_masked_pairs(step, lambda values, place_of_pairs: values != place_of_pairs - 1)
+    either = joined([case.marks for case in cases])
+    if which.values is not None and which.is_known:
+        is_worthwhile = which.values.size == 1 or _may_part_rows(which.values, either)
+        if is_worthwhile or has_several_rows(either).any():
+            check_size(which.values.shape, either.shape)
+            taken = np.choose(which.values.astype(int), [x.marks for x in cases], mode="clip")
+            return taken | which.marks & (MIXED | TABLE)
+    if step.on_integers and _any_has_several_rows(step).any():
+        return joined([which.marks, either])
+    return chosen(which.marks, either)
+
+
+def chosen(which: Marks, either: Marks) -> Marks:
+    """The marks of a choice by `which`, between arrays whose marks together are `either`."""
+    is_class_weight = has(which, ROWS) & ~has(either, ROWS) & has(either, SCALED)
+    return multiplied(which & ~NO_MASK, either) | flag(WEIGHT, is_class_weight)
+
+
+def _any_has_several_rows(step: Step) -> NDArray[np.bool_]:
+    return joined([flag(MIXED, has_several_rows(x)) for x in step.marks]) != 0
+
+
+def _stop_at_masked_pairs(step: Step, hides: Callable[[np.ndarray, int], np.ndarray]) -> None:
+    """Raises if a mask may take all pairs of different examples out of an array of pairs.
+
+    Attention over packed rows does so. The softmax that follows has zeros that marks cannot show.
+    `hides(the mask's numbers, which input the pairs are)` tells the entries that it takes out.
+    """
+    for place, pairs in enumerate(step.inputs):
+        is_mixed = has(pairs.marks, MIXED)
+        if not is_mixed.any() or is_mixed.all():
+            continue
+        masks = step.inputs[:1] if step.eqn.primitive.name == "select_n" else step.inputs
+        for mask, shape in zip(masks, step.shapes, strict=False):
+            covers = len(shape) == is_mixed.ndim and np.less_equal(is_mixed.shape, shape).all()
+            if mask is pairs or not covers:
+                continue
+            if mask.values is None or not mask.is_known:
+                if overall(mask.marks) & LOST or not overall(mask.marks) & ROWS:
+                    raise CannotTell
+            elif mask.values.size > 1:
+                check_size(mask.values.shape, is_mixed.shape)
+                if (hides(mask.values, place) | ~is_mixed).all():
+                    raise CannotTell
+
+
+# Along axes.
+
+
+def _reduced_axes(step: Step) -> tuple[int, ...]:
+    axes = tuple(step.eqn.params["axes"])
+    # Under `vmap(axis_name=)` a collective is over positions. Others are refused by the clipping.
+    if len(step.inputs) > 1 or not all(hasattr(axis, "__index__") for axis in axes):
+        raise CannotTell
+    return axes
+
+
+@_rule("reduce_sum psum psum_invariant")
+def _sum(step: Step) -> Marks:
+    axes = _reduced_axes(step)
+    return summed(step.marks[0], axes).squeeze(axes)
+
+
+@_rule("reduce_max reduce_min reduce_prod reduce_xor pmax pmin")
+def _extreme(step: Step) -> Marks:
+    return _sum(step) if step.on_integers else curved(_sum(step))
+
+
+@_rule("argmax argmin")
+def _place_of_extreme(step: Step) -> Marks:
+    return _extreme(step) & ~NO_MASK
+
+
+@_rule("reduce_and reduce_or")
+def _any_or_all(step: Step) -> Marks:
+    """Over the batch, these guard a division or end a loop, and change no example's term."""
+    marks = _sum(step)
+    return np.where(has_several_rows(marks), marks & ~ROWS, marks)
+
+
+@_rule("cumsum cumprod cummax cummin cumlogsumexp")
+def _running(step: Step) -> Marks:
+    axis = step.eqn.params["axis"]
+    turned = (axis,) if step.eqn.params["reverse"] else ()
+    marks = np.flip(np.bitwise_or.accumulate(np.flip(step.marks[0], turned), axis), turned)
+    if step.on_integers or not has(marks, WEIGHT).any():
+        return marks
+    # A running sum is linear, but weighs each example by its place in the batch.
+    is_within_rows = step.eqn.primitive.name == "cumsum" and not rows_change(marks, [axis])
+    return marks if is_within_rows else curved(marks)
+
+
+@_rule("top_k approx_top_k")
+def _top(step: Step) -> Marks:
+    params = step.eqn.params
+    marks = summed(step.marks[0], [params.get("axis", params.get("reduction_dimension", -1))])
+    return marks if step.on_integers else curved(marks)
+
+
+@_rule("reduce_window_sum reduce_window_max reduce_window_min")
+def _pool(step: Step) -> Marks:
+    windows = zip(
+        step.eqn.params["window_dimensions"], step.shapes[0], step.result_shape, strict=True
+    )
+    axes = [axis for axis, (width, old, new) in enumerate(windows) if width > 1 or old != new]
+    marks = _within_rows(step.marks[0], axes)
+    return marks if step.eqn.primitive.name == "reduce_window_sum" else curved(marks)
+
+
+@_rule("fft")
+def _fourier(step: Step) -> Marks:
+    return summed(step.marks[0], range(-len(step.eqn.params["fft_lengths"]), 0)) | WEIGHT
+
+
+def _decompose(step: Step) -> list[Entries]:
+    """A function of each matrix in the last two axes."""
+    marks = (curved(summed(step.marks[0], (-2, -1))) | WEIGHT)[..., 0, 0]
+    ranks = [len(shape_of(result)) for result in step.eqn.outvars]
+    return [Entries(placed(marks, range(marks.ndim), rank)) for rank in ranks]
+
+
+RULES.update(dict.fromkeys(("cholesky", "eig", "eigh", "lu", "qr", "svd"), _decompose))
+
+
+def _within_rows(marks: Marks, axes: Sequence[int]) -> Marks:
+    """The marks of sums over parts of `axes`, which can be told only if those hold one row."""
+    if rows_change(marks, axes):
+        raise CannotTell
+    return summed(marks, axes)
+
+
+# Products.
+
+
+@_rule("dot_general")
+def _dot(step: Step) -> Marks:
+    """Lays both factors out as (batch, left, right, contracted), multiplies them, and sums."""
+    contracted, batch = step.eqn.params["dimension_numbers"]
+    rank, depth = len(step.result_shape), len(contracted[0])
+    inner, next_free, factors, free_axes = range(rank, rank + depth), len(batch[0]), [], []
+    for x, own_contracted, own_batch in zip(step.inputs, contracted, batch, strict=True):
+        free = [a for a in range(x.marks.ndim) if a not in (*own_contracted, *own_batch)]
+        free_axes.append(range(next_free, next_free + len(free)))
+        next_free += len(free)
+        places = (*range(len(own_batch)), *free_axes[-1], *inner)
+        place_of = dict(zip((*own_batch, *free, *own_contracted), places, strict=True))
+        axes = [place_of[axis] for axis in range(x.marks.ndim)]
+        values = None if x.values is None else placed(x.values, axes, rank + depth)
+        factors.append(Entries(placed(x.marks, axes, rank + depth), values))
+    if not any(rows_change(x.marks, inner) for x in factors):
+        products = multiplied(*(summed(x.marks, inner) for x in factors))
+    elif any(_may_route(step, x, axes) for x, axes in zip(factors, free_axes, strict=True)):
+        raise CannotTell
+    else:
+        products = _product(*factors)
+    return summed(products, inner).squeeze(tuple(inner))
+
+
+def _may_route(step: Step, factor: Entries, free_axes: Sequence[int]) -> bool:
+    """Whether a factor may be a matrix of zeros and ones that gives each example its own sums."""
+    has_room = any(
+        has_room_for_each(step.result_shape[axis], step.size) and factor.marks.shape[axis] == 1
+        for axis in free_axes
+    )
+    bits = overall(factor.marks)
+    return has_room and not factor.is_known and not (bits & ROWS and bits & (WEIGHT | GIVEN))
+
+
+def has_room_for_each(length: int, size: int) -> bool:
+    """Whether an axis may have as many places for each example, and perhaps one for padding."""
+    return length >= size and length % size <= 1
+
+
+@_rule("ragged_dot ragged_dot_general")
+def _ragged_dot(step: Step) -> Marks:
+    """Each row is multiplied by its own expert, whatever the sizes of the groups."""
+    rows, experts, _ = step.marks
+    if (rows.ndim, experts.ndim, len(step.result_shape)) != (2, 3, 2) or overall(experts) & ROWS:
+        raise CannotTell
+    return _within_rows(rows, [1]) | overall(experts)
+
+
+@_rule("conv_general_dilated")
+def _convolve(step: Step) -> Marks:
+    (images, kernel), numbers = step.marks, step.eqn.params["dimension_numbers"]
+    if step.eqn.params["batch_group_count"] > 1:
+        raise CannotTell
+    each_image = _within_rows(images, numbers.lhs_spec[1:]).reshape(-1)
+    marks = multiplied(each_image, _within_rows(kernel, range(kernel.ndim)).reshape(-1))
+    return placed(marks, numbers.out_spec[:1], images.ndim)
+
+
+def without_rule(step: Step) -> list[Entries]:
+    """Any other operation is taken to keep a leading axis of rows, if its results all have it."""
+    marks = [x for x in step.marks if overall(x) & ROWS]
+    shapes = [s for x, s in zip(step.marks, step.shapes, strict=True) if overall(x) & ROWS]
+    results = [shape_of(result) for result in step.eqn.outvars]
+    flags = np.bitwise_or.reduce([NOTHING, *map(overall, step.marks)]) & ~ROWS
+    if not has_several_rows(np.bitwise_or.reduce([NOTHING, *map(overall, marks)])):
+        mark = np.bitwise_or.reduce([flags, *map(overall, marks)])
+        return [Entries(uniform(mark, len(shape))) for shape in results]
+    if len({shape[:1] for shape in shapes + results}) > 1 or not shapes[0]:
+        raise CannotTell
+    leading = joined([_within_rows(x, range(1, x.ndim)).reshape(-1) for x in marks])
+    if has_several_rows(leading).any():
+        raise CannotTell
+    return [Entries(placed(leading | flags, [0], len(shape))) for shape in results]
