@@ -9,6 +9,7 @@ coefficients `k`. The sum that makes `k` is left to `_shortcuts.py`.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -124,9 +125,29 @@ def as_scaled_matrix(by: Operand) -> ScaledMatrix | None:
     if step.name == "mul" and len(second.spanned) > len(first.spanned):
         first, second = second, first
     # More than one dimension of `c` might belong to both factors.
-    if first.fills(shape) and not second.fills(shape) and len(second.spanned) <= 1:
+    is_few = first.fills(shape) and not second.fills(shape) and len(second.spanned) <= 1
+    if is_few and not _keeps_in_range(second.value, first.value):
         return ScaledMatrix(first, second, jnp.multiply if step.name == "mul" else jnp.divide)
     return None
+
+
+def _keeps_in_range(scale: Value, matrix: Value) -> bool:
+    """Whether `scale` is made of the largest entries of an array, with no sum over it since.
+
+    `weight_norm` first divides `v` by such a scale, so that no square overflows or vanishes. That
+    must stay with the matrix. With entries of 1e25 in `v` the gradient's are 1e-25, and so the
+    coefficients of `v` itself would be 1e-50, which is no float32. Those of `v / 1e25` fit.
+    """
+    waiting, seen = [scale], {scale}
+    while waiting:
+        if not (step := waiting.pop().step):
+            continue
+        if step.name == "reduce_max":
+            return True
+        small = {x for x in step.inputs if math.prod(x.shape) < math.prod(matrix.shape)}
+        waiting += small - seen
+        seen |= small
+    return False
 
 
 def _entrywise(factor: Factor, other: Factor, scale: Scale) -> Factor:

@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import optix_ops as ox
-from tests.privacy.reference import check_against_loop, normal
+from tests.privacy.reference import (
+    assert_close,
+    check_against_loop,
+    clipped_sum,
+    each_gradient,
+    normal,
+    wide,
+)
 
 V, X = normal(128, 96) / 11, normal(5, 2, 128)
 GAINS = normal(1, 96)
@@ -49,11 +56,29 @@ def test_the_gradient_is_that_of_a_loop(name):
     assert check_against_loop(loss_of(layer), v, X) == {"<root>": "factors"}
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("size", [1e-15, 1e15])
-def test_a_direction_at_either_end_of_its_range(size):
-    v = normal(128, 96) * np.float32(size)
-    assert check_against_loop(loss_of(LAYERS["split"][1]), v, X) == {"<root>": "factors"}
+def by_largest(v, x):
+    v = v / jax.lax.stop_gradient(jnp.abs(v).max(0, keepdims=True))
+    return x @ (v / lengths(v, 0))
+
+
+def looked_up(v, x):
+    return ox.weight_norm(v, normal(128, 1))[x.argmax(-1)]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        LAYERS["split"][1],
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (by_largest, looked_up)),
+    ],
+)
+def test_a_direction_of_any_size_has_its_gradient(layer):
+    loss = loss_of(layer)
+    gradients = each_gradient(loss, V, X)
+    grad = jax.jit(ox.clipped_grad(loss, 1e30))
+    for size in 2.0**-80, 2.0**-64, 2.0**60, 2.0**90:
+        found = wide(grad(V * np.float32(size), X).value) * size
+        assert_close(found, clipped_sum(gradients, 1e30))
 
 
 def test_a_scale_for_each_input_stays_in_the_product():
