@@ -3,7 +3,9 @@
 from optix_ops import ragged
 from optix_ops._clipped import Clipped
 from optix_ops._clipping._batch import Batch
-from optix_ops._clipping._clipped_grad import clipped_grad, clipped_value_and_grad
+from optix_ops._clipping._clipped_grad import ClippedGrad, clipped_grad, clipped_value_and_grad
+from optix_ops._clipping._diagnose import Diagnosis
+from optix_ops._clipping._explain import Explanation
 from optix_ops._clipping._private import Private, reveal
 from optix_ops._compression._copies import (
     LocalStepsState,
@@ -21,6 +23,7 @@ from optix_ops._compression._traffic import (
     dgc_traffic,
     local_steps_traffic,
 )
+from optix_ops._migrate import migrate
 from optix_ops._optimizers._decayed_adagrad import (
     ScaleByDecayedAdagradState,
     decayed_adagrad,
@@ -28,23 +31,29 @@ from optix_ops._optimizers._decayed_adagrad import (
 )
 from optix_ops._optimizers._heavy_ball import heavy_ball
 from optix_ops._privacy._audit import audit
-from optix_ops._privacy._optimizers import dpadam, dpsgd
 from optix_ops._privacy._plan import PrivacyPlan
-from optix_ops._privacy._privatize import PrivatizeState, privatize
+from optix_ops._privacy._run._refusal import RefusedError
+from optix_ops._privacy._transforms import PrivatizeState, dpadam, dpsgd, privatize
 from optix_ops._weight_norm._data_init import init_weight_norm
 from optix_ops._weight_norm._reparameterize import WeightNormed, weight_norm
 from optix_ops._weight_norm._split import merge_weight_norm, split_weight_norm
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Batch",
     "Clipped",
+    "ClippedGrad",
     "DGCState",
     "DGCTraffic",
+    "Diagnosis",
+    "Explanation",
     "LocalStepsState",
     "LocalStepsTraffic",
     "PrivacyPlan",
     "Private",
     "PrivatizeState",
+    "RefusedError",
     "ScaleByDecayedAdagradState",
     "WeightNormed",
     "audit",
@@ -62,6 +71,7 @@ __all__ = [
     "local_steps_traffic",
     "local_value_and_grad",
     "merge_weight_norm",
+    "migrate",
     "privatize",
     "ragged",
     "replicate",

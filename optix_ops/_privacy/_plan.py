@@ -1,18 +1,16 @@
 """One object that holds a run's budget, so that its parts cannot disagree."""
 
+import collections
 import copy
 import dataclasses
-import hashlib
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, Unpack
 
-import jax
 import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optix_ops._checks import check_integer, warn
+from optix_ops._checks import check_flag
 from optix_ops._clipping._batch import Batch
 from optix_ops._clipping._bounds import Bounds
 from optix_ops._clipping._call import LossFn
@@ -22,21 +20,17 @@ from optix_ops._clipping._clipped_grad import (
     clipped_grad,
     clipped_value_and_grad,
 )
-from optix_ops._privacy._accounting import _epsilon as _accounting
-from optix_ops._privacy._accounting import _events
-from optix_ops._privacy._loading._data import Data
+from optix_ops._privacy._accounting import _epsilon, _events
+from optix_ops._privacy._corrected_adam import corrected_adam
+from optix_ops._privacy._counting._tally import Count, Tally
 from optix_ops._privacy._loading._ids import Ids
-from optix_ops._privacy._loading._loader import Loader
-from optix_ops._privacy._loading._people import People
-from optix_ops._privacy._mechanism import BandedNoise, IndependentNoise
-from optix_ops._privacy._optimizers import corrected_adam
-from optix_ops._privacy._privatize import Privatize
+from optix_ops._privacy._loading._load import load
 from optix_ops._privacy._random._keys import KeyLike, key_data
 from optix_ops._privacy._run import _progress
 from optix_ops._privacy._run._optimizer import CheckedOptimizer
 from optix_ops._privacy._run._progress import Progress
-from optix_ops._privacy._schemes._strategy import best_strategy
-from optix_ops._privacy._settings import Settings, check_delta, parse_sizes
+from optix_ops._privacy._run._state import Terms
+from optix_ops._privacy._settings import check_delta, parse_settings
 from optix_ops._privacy._statement import report
 from optix_ops._trees import PyTree
 
@@ -50,9 +44,9 @@ class PrivacyPlan:
     """A privacy budget, with the clipping, noise and batches that keep to it.
 
     Guarantees: if the optimizer is `optimizer`, the gradient `clipped_grad` and the batches `load`,
-    all the parameters of the run together are (`epsilon_spent(state)`, `delta`)-differentially
-    private for one example, or one person. The optimizer refuses a step whose gradient is not that
-    of exactly its own batch.
+    all parameters of all its runs together are (`epsilon`, `delta`)-differentially private for one
+    example, or one person. The optimizer refuses a step whose gradient is not that of exactly its
+    own batch, and `load` refuses batches for which the budget has no room.
 
     Args:
       num_examples: the size of the data set, which is taken to be public.
@@ -63,6 +57,8 @@ class PrivacyPlan:
       noise_multiplier: the noise, for which epsilon is computed.
       epochs: the length of the run in expected passes over the data. Give this or `steps`.
       steps: the length of the run in batches.
+      runs: how many runs of that length share the budget, as in a sweep. A fork of a checkpoint
+        takes its steps from the same room.
       spent: dp-accounting's events for earlier releases from the same data. Every epsilon of this
         plan includes them, the budget too.
       bands: over how many steps the noise is correlated, so that it partly cancels. 1 is plain
@@ -103,13 +99,24 @@ class PrivacyPlan:
         bands: int | Literal["auto"] = 1,
         num_people: int | None = None,
         rows_per_person: int | None = None,
+        runs: int = 1,
     ) -> None:
-        sampler = parse_sizes(num_examples, num_people, rows_per_person, batch_size)
         self._bounds, self._clip_norm = Bounds.parse(_NAME, clip_norm), copy.deepcopy(clip_norm)
-        settings = Settings.parse(sampler, rows_per_person, epochs, steps, delta, spent)
-        self._settings = settings.with_noise(epsilon, noise_multiplier, bands)
-        # The plan's only memory: hashes of the secrets that `load` has served.
-        self._served: set[bytes] = set()
+        self._settings = parse_settings(
+            num_examples=num_examples,
+            num_people=num_people,
+            rows_per_person=rows_per_person,
+            batch_size=batch_size,
+            epochs=epochs,
+            steps=steps,
+            runs=runs,
+            delta=delta,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            bands=bands,
+            spent=spent,
+        )
+        self._tally = Tally(self._settings.steps, self._settings.room)
 
     @property
     def noise_multiplier(self) -> float:
@@ -118,13 +125,18 @@ class PrivacyPlan:
 
     @property
     def steps(self) -> int:
-        """The number of batches in the whole run."""
+        """The number of batches in one whole run."""
         return self._settings.steps
 
     @property
+    def runs(self) -> int:
+        """The number of whole runs for which the budget has room."""
+        return self._settings.runs
+
+    @property
     def epsilon(self) -> float:
-        """What the whole run spends. It is never above the budget that was asked for."""
-        return _accounting.epsilon(self._run(self._progress(_NAME, None)))
+        """What all the room spends. It is never above the budget that was asked for."""
+        return self._settings.epsilon(self._count(None).cycles)
 
     @property
     def delta(self) -> float:
@@ -134,12 +146,12 @@ class PrivacyPlan:
     @property
     def num_examples(self) -> int | None:
         """The size of the data set, or `None` in a plan of people."""
-        return None if self.rows_per_person else self._settings.untruncated.population
+        return None if self.rows_per_person else self._settings.scheme.population
 
     @property
     def num_people(self) -> int | None:
         """The number of people, or `None` in a plan of examples."""
-        return self._settings.untruncated.population if self.rows_per_person else None
+        return self._settings.scheme.population if self.rows_per_person else None
 
     @property
     def rows_per_person(self) -> int | None:
@@ -149,17 +161,17 @@ class PrivacyPlan:
     @property
     def bands(self) -> int:
         """The number of bands in use."""
-        return self._settings.untruncated.groups
+        return self._settings.scheme.cycle
 
     @property
     def batch_size(self) -> int:
         """The expected size of a batch."""
-        return self._settings.untruncated.batch_size
+        return self._settings.scheme.batch_size
 
     @property
     def epochs(self) -> float:
         """The expected passes over the data in `steps` batches."""
-        return self.steps * self.batch_size / self._settings.untruncated.population
+        return self.steps * self.batch_size / self._settings.scheme.population
 
     @property
     def clip_norm(self) -> PyTree:
@@ -174,7 +186,8 @@ class PrivacyPlan:
     def __repr__(self) -> str:
         names = ["num_people", "rows_per_person"] if self.num_people else ["num_examples"]
         names += ["batch_size", "clip_norm", "delta", "noise_multiplier", "steps"]
-        names += ["bands"] * (self.bands > 1) + ["spent"] * bool(self.spent)
+        names += ["runs"] * (self.runs > 1) + ["bands"] * (self.bands > 1)
+        names += ["spent"] * bool(self.spent)
         return f"{_NAME}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     def optimizer(
@@ -183,15 +196,16 @@ class PrivacyPlan:
         """Checks each step, adds the noise, divides by `batch_size`, and then runs `inner`.
 
         `update` takes the clipped gradient of the next batch of `load`, and refuses any other. It
-        then raises, under `jax.jit` too on one CPU device. Elsewhere under `jit`, that update and
-        all later ones are NaN, and `load`, `epsilon_spent` and `report` raise for the state.
+        then raises, under `jax.jit` too on one CPU device unless arguments are donated. Elsewhere
+        under `jit`, that update and all later ones are zero, and each method of the plan raises
+        `RefusedError` for the state until `load(..., retry=True)` has gone on from it.
 
-        The state holds the secret of the noise. `state.inner` is the state of `inner`.
+        The state holds no secret. `state.inner` is the state of `inner`.
 
         Args:
           inner: any Optax optimizer, with all its wrappers.
-          key: by default each `init` draws a secret from the operating system. A JAX key or an
-            integer makes the noise known to whoever knows it, which suits tests.
+          key: for tests. By default each `load` draws a secret from the operating system. With a
+            JAX key or an integer a run repeats bit for bit, and nothing is guaranteed.
         """
         name = f"{_NAME}.optimizer"
         if not all(callable(getattr(inner, method, None)) for method in ("init", "update")):
@@ -202,22 +216,19 @@ class PrivacyPlan:
             optax.with_extra_args_support(inner),
             self._settings.terms,
             dataclasses.replace(self._bounds, function=name),
-            IndependentNoise()
-            if self.bands == 1
-            else BandedNoise(best_strategy(self.bands, self.steps)),
+            self._settings.scheme,
+            self.steps,
             None if key is None else key_data(name, key),
         )
         return optax.GradientTransformationExtraArgs(checked.init, checked.update)
 
     def clipped_grad(self, loss_fn: LossFn, **options: Unpack[Options]) -> ClippedGrad:
-        """`optix_ops.clipped_grad` with this plan's bound. Plain arrays must have their mask."""
-        grad = clipped_grad(loss_fn, self._clip_norm, **options)
-        return grad
+        """`optix_ops.clipped_grad` with this plan's bound."""
+        return clipped_grad(loss_fn, self._clip_norm, **options)
 
     def clipped_value_and_grad(self, loss_fn: LossFn, **options: Unpack[Options]) -> ClippedGrad:
         """`optix_ops.clipped_value_and_grad` with this plan's bound."""
-        grad = clipped_value_and_grad(loss_fn, self._clip_norm, **options)
-        return grad
+        return clipped_value_and_grad(loss_fn, self._clip_norm, **options)
 
     def load(
         self,
@@ -226,44 +237,34 @@ class PrivacyPlan:
         *,
         people: Ids | None = None,
         multiple_of: int | None = None,
+        retry: bool = False,
     ) -> Sequence[Batch]:
         """The `Batch` of each step, from that of `state` to the end of the plan.
 
         The result can be indexed, sliced and pickled, and reads rows only when a batch is asked
-        for. It holds the secret, as the state does. Take exactly one step on each batch, in order,
-        even if it is empty. In a run of several processes each gets its own part of every batch,
-        for `jax.make_array_from_process_local_data`.
+        for. Each call draws a secret, which the result and its batches hold. Take exactly one step
+        on each batch, in order, even if it is empty. Each batch counts against the plan's room
+        once it is handed out, and a loader or slice that does not fit raises `RefusedError`.
+
+        In a run of several processes all must call this, with the whole data. Each gets its own
+        part of every batch, for `jax.make_array_from_process_local_data`.
 
         Args:
-          data: a pytree of arrays with one row for each example, or a source with `__len__` and
-            `__getitem__` whose examples are pytrees of one shape. A `Ragged` may stand for an
-            array: its examples are its outermost segments, and the loss gets a `Ragged` of one.
+          data: a pytree of arrays or columns with one row for each example, a table, or a source
+            with `__len__` and `__getitem__` whose examples are pytrees of one shape. Rows go by
+            position. A `Ragged` may stand for an array: its examples are its outermost segments,
+            and the loss gets a `Ragged` of one.
           state: anything that holds one state of `optimizer`, such as a `TrainState` or an
             `nnx.Optimizer`.
           people: in a plan of people, an integer or a string for each row of `data`, in any order.
             A batch's mask and data then have the leading axes `(people, rows_per_person)`.
           multiple_of: what a whole batch's length must divide by. By default the number of devices.
+          retry: go on from a state whose last steps were refused, once their cause is fixed.
         """
         name = f"{_NAME}.load"
-        multiple_of = math.lcm(_parse_multiple(name, multiple_of), jax.process_count())
-        _accounting.check_steps(self.steps)
-        progress = _progress.read(name, state, self._settings.terms)
-        if progress.terms is None:
-            raise ValueError(
-                f"{name}: the state is that of privatize, which cannot check its batches. Use "
-                "plan.optimizer(inner) as the optimizer, or go on with plan.batches."
-            )
-        rows, owners = self._parse_data(name, data, people)
-        self._warn_of_another_run(name, progress)
-        self._served.add(_fingerprint(progress))
-        sampler = self._settings.sampler_of(progress.terms)
-        size = sampler.padded_size(multiple_of)
-        share = size // jax.process_count()
-        own = slice(jax.process_index() * share, (jax.process_index() + 1) * share)
-        steps = range(progress.steps, self.steps)
-        return Loader(
-            rows, owners, sampler, progress.secret, progress.terms.words(), steps, size, own
-        )
+        check_flag(name, "retry", retry)
+        progress = _progress.read(name, state, self._settings, retry=retry)
+        return load(self._settings, self._tally, progress, data, people, multiple_of)
 
     def corrected_adam(
         self,
@@ -276,28 +277,32 @@ class PrivacyPlan:
     ) -> optax.GradientTransformation:
         """The Adam of `dpadam`, corrected for this plan's noise: an `inner` for `optimizer`."""
         deviation = self.noise_multiplier * self._bounds.total / self.batch_size
-        variance = deviation**2 * best_strategy(self.bands, self.steps).variance
+        variance = deviation**2 * self._settings.scheme.variance(self.steps)
         name = f"{_NAME}.corrected_adam"
         return corrected_adam(name, variance, learning_rate, b1, b2, eps, floor)
 
     def epsilon_spent(self, state: PyTree, *, delta: float | None = None) -> float:
-        """Epsilon for `spent` and the steps of `state`, at this plan's delta or another."""
+        """Epsilon for `spent`, the steps of `state`, and those of other runs and forks.
+
+        It holds at this plan's delta, or at another. The steps that followed from `state` are left
+        out. If they had a say in choosing it, as when the best checkpoint is kept, use `report`.
+        """
         name = f"{_NAME}.epsilon_spent"
-        run = self._run(self._progress_of(name, state))
+        cycles = self._tally.cycles_up_to(_progress.read(name, state, self._settings))
         if delta is not None:
             check_delta(name, delta)
-            run = dataclasses.replace(run, delta=float(delta))
-        return _accounting.epsilon(run)
+            delta = float(delta)
+        return self._settings.epsilon(cycles, delta)
 
     def dp_event(self, state: PyTree = None) -> "DpEvent":
-        """All that `epsilon` covers, or `epsilon_spent(state)`, for the `spent` of a later plan."""
-        run = self._run(self._progress(f"{_NAME}.dp_event", state))
-        return _events.event_of(run.step, run.steps, self.spent)
+        """All that `report(state)` covers, for the `spent` of a later plan."""
+        cycles = self._count(self._read(f"{_NAME}.dp_event", state)).cycles
+        return _events.event_of(self.spent, self._settings.releases(cycles), self._settings.unit)
 
     def tradeoff(self, false_positive_rates: ArrayLike) -> np.ndarray:
         """The least false-negative rate that any attack can reach, at each false-positive rate.
 
-        The attack sees the whole run, knows all other examples, and must say if one took part.
+        The attack sees all runs, knows all other examples, and must say if one took part.
         """
         rates = np.asarray(false_positive_rates)
         if rates.dtype.kind not in "fiu" or not np.all((rates >= 0) & (rates <= 1)):
@@ -305,110 +310,31 @@ class PrivacyPlan:
                 f"{_NAME}.tradeoff: false_positive_rates must be numbers from 0 to 1, "
                 f"got {false_positive_rates!r}."
             )
-        return _accounting.tradeoff(self._run(self._progress(_NAME, None)), rates.astype(float))
+        releases = self._settings.earlier + self._settings.releases(self._count(None).cycles)
+        return _epsilon.tradeoff(releases, rates.astype(float))
 
     def report(self, state: PyTree = None) -> str:
-        """The guarantee in a paragraph: for the whole plan, or for the steps of `state`."""
-        progress = self._progress(f"{_NAME}.report", state)
-        run, sampler = self._run(progress), self._settings.sampler_of(progress.terms)
-        bound = float(self._bounds.total)
-        return report(
-            run,
-            sampler,
-            self.rows_per_person,
-            progress.steps,
-            bound,
-            self.spent,
-            progress.has_given_key,
-        )
+        """The guarantee in a paragraph, for all steps that this plan has handed out.
 
-    def privatize(self, key: KeyLike | None = None) -> optax.GradientTransformationExtraArgs:
-        """`optix_ops.privatize` with this plan's bound, noise and batch size, for `batches`."""
-        _progress.refuse_unchecked(f"{_NAME}.privatize", self._settings.terms)
-        numbers = self._clip_norm, self.noise_multiplier, self.batch_size
-        privatize = Privatize("privatize", *numbers, key, self._settings.sampler, self._padded_size)
-        return privatize.transformation()
-
-    def batches(
-        self, state: PyTree, *, multiple_of: int | None = None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields `(indices, mask)` for each step from that of `state` to the end of the plan.
-
-        The batches are Poisson samples that follow from the state's secret key, padded to one
-        length. `mask` is false on the padding. Take exactly one optimizer step on each, even if it
-        is empty. Unlike with `load`, nothing checks that.
-
-        Args:
-          state: an optimizer state that has one `privatize` in it, or a tree that holds one.
-          multiple_of: what the length must divide by. By default the number of devices.
+        With no state, or with one of a run that it has not loaded, that is for the whole plan.
         """
-        name = f"{_NAME}.batches"
-        _progress.refuse_unchecked(name, self._settings.terms)
-        size = self._settings.sampler.padded_size(_parse_multiple(name, multiple_of))
-        progress = _progress.read(name, state, self._settings.terms)
-        if progress.terms is not None:
-            raise ValueError(
-                f"{name}: the state is that of plan.optimizer, which takes only the batches of "
-                "plan.load(data, state)."
-            )
+        progress = self._read(f"{_NAME}.report", state)
+        return report(self._settings, self._count(progress), progress, float(self._bounds.total))
 
-        def batch(step: int) -> tuple[np.ndarray, np.ndarray]:
-            chosen = self._settings.sampler.sample(progress.secret, step)
-            return np.pad(chosen, (0, size - len(chosen))), np.arange(size) < len(chosen)
+    def _read(self, function: str, state: PyTree) -> Progress | None:
+        return None if state is None else _progress.read(function, state, self._settings)
 
-        return map(batch, range(progress.steps, self.steps))
-
-    @property
-    def _padded_size(self) -> int | None:
-        """The length of what `batches` yields by default, if that has padding."""
-        size = self._settings.sampler.padded_size(jax.device_count())
-        return size if size > self.batch_size else None
-
-    def _parse_data(
-        self, function: str, data: PyTree, people: Ids | None
-    ) -> tuple[Data, People | None]:
-        population = self._settings.untruncated.population
-        if self.rows_per_person is None:
-            if people is not None:
-                raise ValueError(
-                    f"{function}: people= was given, but this plan protects single examples. Make "
-                    "it with num_people and rows_per_person in place of num_examples."
-                )
-            return Data.parse(data, population, "num_examples"), None
-        if people is None:
-            raise ValueError(f"{function}: a plan of people needs people=, the id of each row.")
-        owners = People.parse(people, population, self.rows_per_person)
-        return Data.parse(data, len(owners.rows), "the length of people", owners), owners
-
-    def _progress(self, function: str, state: PyTree) -> Progress:
-        """How far `state` is, or without one the end of the plan."""
-        if state is None:
-            return Progress(self.steps, np.zeros(0, np.uint32), None)
-        return self._progress_of(function, state)
-
-    def _progress_of(self, function: str, state: PyTree) -> Progress:
-        progress = _progress.read(function, state, self._settings.terms)
-        self._warn_of_another_run(function, progress)
-        return progress
-
-    def _run(self, progress: Progress) -> _accounting.Run:
-        return self._settings.run(self._settings.sampler_of(progress.terms), progress.steps)
-
-    def _warn_of_another_run(self, function: str, progress: Progress) -> None:
-        if progress.terms and self._served and _fingerprint(progress) not in self._served:
-            warn(
-                f"{function}: this plan has served batches to another state, so this is a second "
-                "run, and epsilon counts each run alone. Call init once, and keep its state "
-                "through all epochs. To train again on the same data, make a plan with "
-                "spent=[plan.dp_event(state)] of the first run."
-            )
-
-
-def _fingerprint(progress: Progress) -> bytes:
-    return hashlib.sha256(progress.secret.tobytes()).digest()
-
-
-def _parse_multiple(function: str, multiple_of: int | None) -> int:
-    multiple_of = jax.device_count() if multiple_of is None else multiple_of
-    check_integer(function, "multiple_of", multiple_of, at_least=1)
-    return int(multiple_of)
+    def _count(self, state: Progress | None) -> Count:
+        """All that was handed out, and unless the run of `state` is known, the rest of the room."""
+        count = self._tally.count(state)
+        if state and self._tally.knows(state):
+            return count
+        # A run that was resumed may have kept a little less noise than this plan would choose.
+        weakest = min([self._settings.terms, *count.cycles], key=lambda x: x.noise_multiplier)
+        terms = state.terms if state else weakest
+        rest = collections.Counter[Terms]({terms: self._settings.room - count.cycles.total()})
+        return count._replace(
+            cycles=count.cycles + +rest,
+            steps=max(count.steps, self.runs * self.steps),
+            runs=max(count.runs, self.runs),
+        )

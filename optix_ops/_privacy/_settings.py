@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from optix_ops._checks import check_integer, check_number
-from optix_ops._privacy import _bands
-from optix_ops._privacy._accounting import _epsilon as _accounting
-from optix_ops._privacy._accounting import _events
+from optix_ops._privacy._accounting import _epsilon, _events
+from optix_ops._privacy._accounting._calibration import Goal, calibrate
+from optix_ops._privacy._accounting._epsilon import Releases
+from optix_ops._privacy._random._normal import largest_radius
 from optix_ops._privacy._run._state import Terms
-from optix_ops._privacy._sampling import Sampler
+from optix_ops._privacy._schemes import _choice
+from optix_ops._privacy._schemes._scheme import Scheme
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
@@ -19,98 +22,137 @@ if TYPE_CHECKING:
 _NAME = "PrivacyPlan"
 # A state records its terms as floats, which hold whole numbers exactly up to here.
 _LARGEST_POPULATION = 2**53
+# Each row of a batch has about 100 bytes of the loader's own, so this many take 10 GB.
+_MOST_ROWS = 10**8
 # The delta at which a state records the epsilon of `spent`. Any would do, but it must not change.
 _RECORDED_DELTA = 1e-8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
-    """`untruncated` has no batch limit yet, and `earlier` holds the releases of `spent`."""
+    """A plan's arguments, resolved.
 
-    untruncated: Sampler
+    Attributes:
+      scheme: it has no limit on a batch yet. `terms` adds that, when it is first needed.
+      earlier: the releases of `spent`.
+      budget: the epsilon that was asked for, or `None` if the noise was.
+    """
+
+    scheme: Scheme
     rows_per_person: int | None
     steps: int
+    runs: int
     delta: float
     spent: "tuple[DpEvent, ...]"
-    earlier: tuple[tuple[_events.Release, int], ...]
-    noise_multiplier: float = 0.0
+    earlier: Releases
+    budget: float | None
+    noise_multiplier: float
 
-    @classmethod
-    def parse(
-        cls,
-        sampler: Sampler,
-        rows_per_person: int | None,
-        epochs: float | None,
-        steps: int | None,
-        delta: float,
-        spent: "Iterable[DpEvent] | DpEvent",
-    ) -> "Settings":
-        """All but the noise and the bands, which `with_noise` adds."""
-        check_delta(_NAME, delta)
-        _check_one_of(epochs=epochs, steps=steps)
-        if epochs is not None:
-            check_number(_NAME, "epochs", epochs, above=0)
-            batches = float(epochs) * sampler.population / sampler.batch_size
-            # Rounded first, so that 3.0000000000000004 batches are 3 steps.
-            steps = max(1, math.ceil(round(batches, 9)))
-        check_integer(_NAME, "steps", steps, at_least=1)
-        assert steps is not None
-        events = _events.parse_events(_NAME, spent)
-        earlier = tuple(x for event in events for x in _events.releases_in(_NAME, event))
-        rows = None if rows_per_person is None else int(rows_per_person)
-        return cls(sampler, rows, int(steps), float(delta), events, earlier)
+    @property
+    def unit(self) -> _events.Unit:
+        return _unit(self.rows_per_person)
 
-    def with_noise(
-        self, epsilon: float | None, noise_multiplier: float | None, bands: int | Literal["auto"]
-    ) -> "Settings":
-        _check_one_of(epsilon=epsilon, noise_multiplier=noise_multiplier)
-        if epsilon is not None:
-            check_number(_NAME, "epsilon", epsilon, above=0)
-            epsilon = float(epsilon)
-        whole_run = functools.partial(self.run, steps=self.steps)
-        sampler = _bands.choose(self.untruncated, bands, self.steps, epsilon, whole_run)
-        if epsilon is not None:
-            noise_multiplier = _accounting.calibrate(whole_run(sampler), epsilon)
-        check_number(_NAME, "noise_multiplier", noise_multiplier, at_least=0)
-        assert noise_multiplier is not None
-        noise = float(noise_multiplier)
-        return dataclasses.replace(self, untruncated=sampler, noise_multiplier=noise)
-
-    def run(self, sampler: Sampler, steps: int) -> _accounting.Run:
-        """What the accountant is told of so many steps."""
-        exposure = sampler.exposure(self.noise_multiplier, steps)
-        return _accounting.Run(*exposure, self.delta, self.earlier)
-
-    @functools.cached_property
-    def sampler(self) -> Sampler:
-        """With the batch limit that this plan chooses."""
-        limit = _accounting.batch_limit(self.run(self.untruncated, 0).step, self.delta)
-        return dataclasses.replace(self.untruncated, max_batch_size=limit)
-
-    def sampler_of(self, recorded: Terms | None) -> Sampler:
-        """With the batch limit that a run has had, if it has recorded one."""
-        if recorded is None:
-            return self.sampler
-        return dataclasses.replace(self.untruncated, max_batch_size=recorded.max_batch_size)
+    @property
+    def room(self) -> int:
+        """How many cycles all runs may take together."""
+        return _room(self.scheme, self.steps, self.runs)
 
     @functools.cached_property
     def terms(self) -> Terms:
-        before = dataclasses.replace(self.run(self.untruncated, 0), delta=_RECORDED_DELTA)
-        assert self.sampler.max_batch_size is not None
+        """Those of a run that this plan starts."""
+        scheme = self.scheme.limited(self.noise_multiplier, self.delta)
+        assert scheme.max_batch_size is not None
         return Terms(
-            self.sampler.population,
-            self.sampler.batch_size,
-            self.noise_multiplier,
-            self.sampler.groups,
-            self.rows_per_person or 0,
-            self.sampler.max_batch_size,
-            _accounting.epsilon(before),
+            population=scheme.population,
+            batch_size=scheme.batch_size,
+            bands=scheme.cycle,
+            rows_per_person=self.rows_per_person or 0,
+            scheme=zlib.crc32(scheme.name.encode()),
+            noise_multiplier=self.noise_multiplier,
+            max_batch_size=scheme.max_batch_size,
+            earlier_epsilon=_epsilon.epsilon(self.earlier, _RECORDED_DELTA, refine=False),
+        )
+
+    def scheme_of(self, terms: Terms) -> Scheme:
+        """With the limit on a batch that a run has recorded."""
+        return dataclasses.replace(self.scheme, max_batch_size=terms.max_batch_size)
+
+    def releases(self, cycles: Mapping[Terms, int]) -> Releases:
+        """Those of so many cycles, in runs with those terms."""
+        return tuple((self.scheme_of(x).release(x.noise_multiplier), n) for x, n in cycles.items())
+
+    def epsilon(self, cycles: Mapping[Terms, int], delta: float | None = None) -> float:
+        """For `spent` and those cycles."""
+        return _epsilon.epsilon(self.earlier + self.releases(cycles), delta or self.delta)
+
+    def can_adopt(self, recorded: Terms) -> bool:
+        """Whether a run may keep a noise that this plan would not have chosen.
+
+        Another release may calibrate the same budget a little differently. The optimizer is
+        compiled for the tail that this plan's noise needs, so the run's must need the same.
+        """
+        return (
+            self.budget is not None
+            and largest_radius(recorded.noise_multiplier) <= largest_radius(self.noise_multiplier)
+            and self.epsilon({recorded: self.room}) <= self.budget
         )
 
 
-def parse_sizes(
+def parse_settings(
+    *,
+    num_examples: int | None,
+    num_people: int | None,
+    rows_per_person: int | None,
+    batch_size: int,
+    epochs: float | None,
+    steps: int | None,
+    runs: int,
+    delta: float,
+    epsilon: float | None,
+    noise_multiplier: float | None,
+    bands: int | Literal["auto"],
+    spent: "Iterable[DpEvent] | DpEvent",
+) -> Settings:
+    population = _parse_population(num_examples, num_people, rows_per_person, batch_size)
+    batch_size, rows = int(batch_size), None if rows_per_person is None else int(rows_per_person)
+    check_delta(_NAME, delta)
+    length = _parse_length(epochs, steps, population / batch_size)
+    check_integer(_NAME, "runs", runs, at_least=1)
+    events = _events.parse_events(_NAME, spent)
+    earlier = _events.releases_in(_NAME, events, _unit(rows))
+
+    _check_one_of(epsilon=epsilon, noise_multiplier=noise_multiplier)
+    if epsilon is not None:
+        check_number(_NAME, "epsilon", epsilon, above=0)
+        epsilon = float(epsilon)
+
+    def goal_for(scheme: Scheme) -> Goal:
+        assert epsilon is not None
+        return Goal(scheme, _room(scheme, length, int(runs)), earlier, epsilon, float(delta))
+
+    scheme = _choice.choose(population, batch_size, bands, length, goal_for if epsilon else None)
+    noise = calibrate(goal_for(scheme)) if noise_multiplier is None else noise_multiplier
+    check_number(_NAME, "noise_multiplier", noise, at_least=0)
+    return Settings(
+        scheme, rows, length, int(runs), float(delta), events, earlier, epsilon, float(noise)
+    )
+
+
+def check_delta(function: str, delta: float) -> None:
+    check_number(function, "delta", delta, at_least=_epsilon.LEAST_DELTA, below=1)
+
+
+def _unit(rows_per_person: int | None) -> _events.Unit:
+    return "person" if rows_per_person else "example"
+
+
+def _room(scheme: Scheme, steps: int, runs: int) -> int:
+    return runs * -(-steps // scheme.cycle)
+
+
+def _parse_population(
     num_examples: int | None, num_people: int | None, rows_per_person: int | None, batch_size: int
-) -> Sampler:
+) -> int:
     _check_one_of(num_examples=num_examples, num_people=num_people)
     name, population = "num_examples", num_examples
     if num_people is not None:
@@ -126,11 +168,24 @@ def parse_sizes(
         raise ValueError(
             f"{_NAME}: batch_size must be at most {name}={population}, got {batch_size}."
         )
-    return Sampler(int(population), int(batch_size))
+    if (rows := int(batch_size) * int(rows_per_person or 1)) > _MOST_ROWS:
+        subject = "batch_size * rows_per_person" if rows_per_person else "batch_size"
+        raise ValueError(
+            f"{_NAME}: {subject} must be at most {_MOST_ROWS:,}, got {rows:,}. A batch is held in "
+            "memory. Take smaller batches, and more steps."
+        )
+    return int(population)
 
 
-def check_delta(function: str, delta: float) -> None:
-    check_number(function, "delta", delta, at_least=_accounting.LEAST_DELTA, below=1)
+def _parse_length(epochs: float | None, steps: int | None, steps_per_epoch: float) -> int:
+    _check_one_of(epochs=epochs, steps=steps)
+    if epochs is not None:
+        check_number(_NAME, "epochs", epochs, above=0)
+        # Rounded first, so that 3.0000000000000004 batches are 3 steps.
+        steps = max(1, math.ceil(round(float(epochs) * steps_per_epoch, 9)))
+    check_integer(_NAME, "steps", steps, at_least=1)
+    assert steps is not None
+    return int(steps)
 
 
 def _check_one_of(**arguments: float | None) -> None:

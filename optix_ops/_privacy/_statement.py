@@ -2,55 +2,78 @@
 
 import math
 
-from optix_ops._privacy._accounting import _epsilon as _accounting
-from optix_ops._privacy._sampling import Sampler
+from optix_ops._privacy._accounting._events import flattened
+from optix_ops._privacy._counting._tally import Count
+from optix_ops._privacy._run._progress import Progress
+from optix_ops._privacy._settings import Settings
 
 
-def report(
-    run: _accounting.Run,
-    sampler: Sampler,
-    rows_per_person: int | None,
-    steps: int,
-    clip_norm: float,
-    spent: tuple[object, ...],
-    has_given_key: bool,
-) -> str:
-    epsilon = _accounting.epsilon(run)
+def report(settings: Settings, count: Count, state: Progress | None, clip_norm: float) -> str:
+    epsilon = settings.epsilon(count.cycles)
     epsilon = math.ceil(epsilon * 1000) / 1000 if math.isfinite(epsilon) else epsilon
-    unit, units = ("person", "people") if rows_per_person else ("example", "examples")
-    is_banded = sampler.groups > 1
+    whole = ", with all their rows" if settings.rows_per_person else ""
     sentences = [
-        f"DP-SGD{', with banded correlated noise,' * is_banded} with epsilon = {epsilon:.3f} at "
-        f"delta = {run.delta!r}.",
-        f"The unit of privacy is one {unit}{', with all their rows' * bool(rows_per_person)}, "
-        + ("zeroed out." if is_banded else "added or removed."),
-        f"{steps} steps on {sampler.population} {units}, each a Poisson sample at rate "
-        f"{sampler.rate:.6g} (expected size {sampler.batch_size}), truncated at random to at most "
-        f"{sampler.max_batch_size}.",
+        f"DP-SGD with epsilon = {epsilon:.3f} at delta = {settings.delta!r}.",
+        f"The unit of privacy is one {settings.unit}{whole}, zeroed out.",
+        *_mechanism(settings, count, state, clip_norm),
+        *_history(count, state),
     ]
-    if is_banded:
-        sentences.append(
-            f"The noise has {sampler.groups} bands with coefficients of unit norm, and the steps "
-            f"sample from {sampler.groups} fixed groups in turn. So the guarantee is that of "
-            f"{run.steps} steps with independent noise on a group of {sampler.group_size}."
-        )
-    clipped = "Per-example gradients are"
-    if rows_per_person:
-        clipped = f"The mean gradient of at most {rows_per_person} of each person's rows is"
-    sentences.append(
-        f"{clipped} clipped to an L2 norm of {clip_norm:.6g}, and their sum gets Gaussian noise "
-        f"with noise multiplier {run.step.noise_multiplier!r}."
-    )
-    if spent:
-        sentences.append(f"Epsilon includes these earlier releases: {', '.join(map(repr, spent))}.")
+    if settings.spent:
+        events = ", ".join(map(repr, flattened(settings.spent)))
+        sentences.append(f"Epsilon includes these earlier releases: {events}.")
     sentences += [
         "Accountant: privacy loss distributions (PLD), truncation included, by the method of "
         "dp-accounting's PLDAccountant.",
-        "The guarantee covers the parameters of every step, and not the tuning of "
-        "hyper-parameters.",
+        "The guarantee covers the parameters of every step, and no tuning of hyper-parameters "
+        "outside this plan.",
     ]
-    if run.delta * sampler.population >= 1:
-        sentences.append(f"This delta is too large to protect every {unit}.")
-    if has_given_key:
-        sentences.append("Whoever knows or guesses the key= of this run can remove its noise.")
+    if settings.delta * settings.scheme.population >= 1:
+        sentences.append(f"This delta is too large to protect every {settings.unit}.")
+    if state and state.test_key is not None:
+        first = "Nothing is guaranteed: this run has a key=, which gives away all its noise."
+        sentences = [first, "Without it, the following would hold.", *sentences]
     return " ".join(sentences)
+
+
+def _mechanism(
+    settings: Settings, count: Count, state: Progress | None, clip_norm: float
+) -> list[str]:
+    terms = state.terms if state else settings.terms
+    units = "people" if settings.rows_per_person else "examples"
+    clipped = "Per-example gradients are"
+    if rows := settings.rows_per_person:
+        clipped = f"The mean gradient of at most {rows} of each person's rows is"
+    sentences = [
+        settings.scheme_of(terms).describe(count.steps, count.cycles.total(), units),
+        f"{clipped} clipped to an L2 norm of {clip_norm:.6g}, and their sum gets Gaussian noise "
+        f"with noise multiplier {terms.noise_multiplier!r}.",
+    ]
+    return sentences + [
+        f"In {cycles} of the steps that epsilon counts, the multiplier was "
+        f"{other.noise_multiplier!r} and the limit on a batch {other.max_batch_size}."
+        for other, cycles in count.cycles.items()
+        if settings.releases({other: 1}) != settings.releases({terms: 1})
+    ]
+
+
+def _history(count: Count, state: Progress | None) -> list[str]:
+    sentences = []
+    if count.runs > 1:
+        sentences.append(f"Those are the steps of {count.runs} runs together.")
+    if state and state.steps != count.steps:
+        sentences.append(f"This state has taken {state.steps} of them.")
+    if count.free:
+        sentences.append(
+            f"{count.free} more batches were handed out for free, as looks, to a prefetcher or "
+            "after a refusal, and are taken to be unused."
+        )
+    if count.unseen:
+        sentences.append(
+            "The run was resumed, so steps that an earlier process took beyond its checkpoint are "
+            "not counted."
+        )
+    if state and state.lost_steps:
+        sentences.append(
+            f"It is shorter by {state.lost_steps} steps, since a cycle that was cut counts whole."
+        )
+    return sentences

@@ -10,11 +10,14 @@ Python, which takes seconds for each noise multiplier that a calibration tries.
 
 import dataclasses
 import math
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 Floats = NDArray[np.float64]
 
@@ -39,6 +42,11 @@ class Losses:
         """The losses, in units of the grid."""
         return np.arange(self.first, self.first + len(self.chances))
 
+    @property
+    def variance(self) -> float:
+        """That of the finite losses, in units of the grid."""
+        return float(self.chances @ (self.points - self.chances @ self.points) ** 2)
+
     def mixed(self, other: "Losses", chance: float) -> "Losses":
         """These losses, but with `chance` those of `other`."""
         first = min(self.first, other.first)
@@ -62,27 +70,42 @@ class Losses:
 
 
 class Directions(NamedTuple):
-    """The losses when the neighbour has one example fewer, and when it has one more."""
+    """The losses when an example is zeroed out in the neighbour, and when it is only there."""
 
     removed: Losses
     added: Losses
+
+
+class Release(Protocol):
+    """Anything that the accountant can add up."""
+
+    def __hash__(self) -> int: ...
+
+    def losses(self, grid: float) -> Directions:
+        """Its privacy losses, rounded to the grid in a way that can only raise delta."""
+
+    def event(self) -> "DpEvent":
+        """The same release, as dp-accounting describes it."""
 
 
 class GaussianStep(NamedTuple):
     """Gaussian noise on the sum of a Poisson sample from `population` examples.
 
     A sample of more than `max_batch_size` examples, if that is given, is cut to a random subset.
+    With `replaces`, a neighbour changes what one of them adds, where otherwise it zeroes that out.
+    That is how a run on people bears on a single row.
     """
 
     noise_multiplier: float
     rate: float = 1.0
     population: int = 1
     max_batch_size: int | None = None
+    replaces: bool = False
 
     def losses(self, grid: float) -> Directions:
-        noise, rate, n, limit = self
-        removed = _shifted_gaussians(noise, rate, 0, grid, _NEGLIGIBLE)
-        added = _shifted_gaussians(noise, 0, rate, grid, _NEGLIGIBLE)
+        noise, rate, n, limit, replaces = self
+        removed = _shifted_gaussians(noise, rate, rate * replaces, grid, _NEGLIGIBLE)
+        added = removed if replaces else _shifted_gaussians(noise, 0, rate, grid, _NEGLIGIBLE)
         if limit is None or limit >= n:
             return Directions(removed, added)
         # If the others fill the batch, the example can only get in by pushing one of them out. That
@@ -95,6 +118,15 @@ class GaussianStep(NamedTuple):
         gets_in = chance_of_at_least(limit + 1, n, rate) / is_full * limit / n
         replaced = _shifted_gaussians(noise / 2, gets_in, gets_in, grid, _NEGLIGIBLE / is_full)
         return Directions(removed.mixed(replaced, is_full), added.mixed(replaced, is_full))
+
+    def event(self) -> "DpEvent":
+        import dp_accounting as dp  # It takes seconds.
+
+        noise, rate, population, limit, replaces = self
+        assert not replaces  # Such a step comes from an event, which is kept.
+        if limit is not None and limit < population:
+            return dp.TruncatedSubsampledGaussianDpEvent(population, rate, limit, noise)
+        return dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
 
 
 def chance_of_at_least(count: int, trials: int, rate: float) -> float:

@@ -19,7 +19,8 @@ _FEW_ROWS = 128
 _ENTRIES = 2**23
 # Rows are read in blocks of about that many entries, to bound the memory.
 _ENTRIES_AT_ONCE = 2**20
-_HALF = 16
+FINGERPRINT_BYTES = 32
+_HALF = FINGERPRINT_BYTES // 2
 _NOT_COVERED = bytes(_HALF)
 
 # From indices to the arrays that hold those rows, in a fixed order.

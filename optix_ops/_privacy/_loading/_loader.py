@@ -1,35 +1,45 @@
-"""Makes each step's `Batch` from the data, the secret and the step, with NumPy alone."""
+"""The sequence that `load` returns. No batch leaves it, or the process, without being counted."""
 
+import contextlib
 import dataclasses
+import itertools
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import overload
 
-import numpy as np
-from numpy.typing import NDArray
-
-from optix_ops._clipping._batch import Batch, batch_of
-from optix_ops._clipping._rows import Rows
-from optix_ops._privacy._loading._data import Data
-from optix_ops._privacy._loading._people import People
-from optix_ops._privacy._run import _state
-from optix_ops._privacy._sampling import Sampler, secret_words
+from optix_ops._clipping._batch import Batch
+from optix_ops._privacy._counting._history import Load
+from optix_ops._privacy._counting._spans import NONE, Spans
+from optix_ops._privacy._counting._tally import LOCK, Tally
+from optix_ops._privacy._loading._batches import Batches
+from optix_ops._privacy._run._refusal import RefusedError
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False)
+class Shared:
+    """What all slices of a loader share.
+
+    Attributes:
+      counter: where its batches count. A pickled copy has none: all of it was counted then.
+      passed: the positions that a loop has had.
+    """
+
+    batches: Batches
+    counter: tuple[Tally, Load] | None
+    passed: Spans = NONE
+
+
 class Loader(Sequence[Batch]):
-    """The batches of `_steps`. Of the `_size` rows of each, this process has `_own_rows`."""
+    """The batches at some positions."""
 
-    _data: Data
-    _people: People | None
-    _sampler: Sampler
-    _secret: NDArray[np.uint32]
-    _terms: NDArray[np.uint32]
-    _steps: range
-    _size: int
-    _own_rows: slice
+    def __init__(self, shared: Shared, positions: range) -> None:
+        self._shared, self._positions = shared, positions
+        with LOCK:
+            _ALIVE[next(_SERIAL_NUMBERS)] = self
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._positions)
 
     @overload
     def __getitem__(self, index: int) -> Batch: ...
@@ -39,35 +49,66 @@ class Loader(Sequence[Batch]):
 
     def __getitem__(self, index: int | slice) -> "Batch | Loader":
         if isinstance(index, slice):
-            return dataclasses.replace(self, _steps=self._steps[index])
+            return Loader(self._shared, self._positions[index])
         if not -len(self) <= index < len(self):
             raise IndexError(f"PrivacyPlan.load: there are {len(self)} batches, got index {index}.")
-        return self._batch(self._steps[index])
+        position = self._positions[index]
+        self._count(Spans.between(position, position + 1))
+        return self._shared.batches.at(position)
 
     def __iter__(self) -> Iterator[Batch]:
         # `Sequence` would take an IndexError from the user's source for the end of the run.
-        return map(self._batch, self._steps)
+        return map(self._next_of_a_pass, range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<batches of {self._size} rows, for the steps in {self._steps}>"
+        return f"<batches of {self._shared.batches.size} rows, for the steps in {self._positions}>"
 
-    def _batch(self, step: int) -> Batch:
-        chosen = self._sampler.sample(self._secret, step)
-        if self._people is not None:
-            chosen = self._people.choose(chosen, self._secret, step)
-        indices = np.full((self._size, *chosen.shape[1:]), -1)
-        indices[: len(chosen)] = chosen
-        # Three secret words for each row. They are independent of all else, so it is of no
-        # account which row an example is in. From here on they travel with it.
-        words = secret_words(self._secret, step, b"rows", 3 * self._size).reshape(-1, 3)
-        identity, parts = words[:, :2], words[:, 2].copy()
-        tag = _state.tag(self._secret, self._terms, np.array([step]))
-        # The last part makes up the difference, so that all add up to the tag, modulo 2^32.
-        parts[-1:] += tag - parts.sum(dtype=np.uint32, keepdims=True)
+    def __reduce__(self) -> tuple[type["Loader"], tuple[Shared, range]]:
+        self._count(self._span)
+        return Loader, (dataclasses.replace(self._shared, counter=None), self._positions)
 
-        parts = np.stack([parts, np.ones_like(parts)], 1)
-        own, length = self._own_rows, self._data.length
-        rows = Rows(
-            self._data.read(indices, own), indices[own] >= 0, identity[own], parts[own], length
-        )
-        return batch_of(rows.with_parts(parts[own]))
+    @property
+    def _span(self) -> Spans:
+        """All from its lowest position to its highest, since a run can skip none."""
+        ends = [*self._positions[:1], *self._positions[-1:]]
+        return Spans.between(min(ends), max(ends) + 1) if ends else NONE
+
+    def _count(self, positions: Spans) -> None:
+        if self._shared.counter:
+            tally, load = self._shared.counter
+            tally.hand_out(load, positions, of=self._span)
+
+    def _next_of_a_pass(self, index: int) -> Batch:
+        position = self._positions[index]
+        # The first may come twice, so that `next(iter(loader))` can go before the loop.
+        if index and position in self._shared.passed:
+            raise RefusedError(
+                "PrivacyPlan.load: this is a second pass over one loader, which would repeat its "
+                "samples and its noise. A loader holds all epochs, so loop over it once. For "
+                "another run or a fork, call plan.load again, in a plan with runs=."
+            )
+        batch = self[index]
+        with LOCK:
+            self._shared.passed |= Spans.between(position, position + 1)
+        return batch
+
+
+_SERIAL_NUMBERS = itertools.count()
+_ALIVE = weakref.WeakValueDictionary[int, Loader]()
+
+
+def _count_all_before_a_fork() -> None:
+    """The child cannot tell the plan what it takes. The newest loaders are likeliest to be for it.
+
+    A fork cannot be refused. If a loader does not fit, it refuses its batches in the child.
+    """
+    LOCK.acquire()
+    for loader in reversed(list(_ALIVE.values())):
+        with contextlib.suppress(RefusedError):
+            loader._count(loader._span)
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(
+        before=_count_all_before_a_fork, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )

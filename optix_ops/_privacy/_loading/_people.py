@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from optix_ops._privacy._loading._ids import Ids, hash_of_ids, number_people
 from optix_ops._privacy._loading._numbers import LOAD
 from optix_ops._privacy._loading._spread import spread
-from optix_ops._privacy._sampling import uniform
+from optix_ops._privacy._random._words import uniform
 
 # Enough to tell whether a person's rows have gaps, and few enough to read from a source.
 _SOME_ROWS = 4

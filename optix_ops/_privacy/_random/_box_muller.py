@@ -1,7 +1,4 @@
-"""Normal numbers from random words, as the coordinates of a point with a random angle and radius.
-
-Stored states resume with these numbers, so none may change.
-"""
+"""Normal numbers from random words: the coordinates of a point with a random angle and radius."""
 
 import math
 from collections.abc import Sequence

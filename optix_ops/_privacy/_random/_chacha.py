@@ -23,18 +23,39 @@ def block(start: Sequence[ArrayLike]) -> list[jax.Array]:
 
     Each word is a `uint32`: one number, or an array of the shape that the others have.
     """
-    # These 400 steps are traced in half the time with `lax` as with the operators.
     x = list(start)
     for a, b, c, d in (_COLUMNS + _DIAGONALS) * (_ROUNDS // 2):
-        # One quarter round.
-        for first_turn, second_turn in (16, 12), (8, 7):
-            x[a] = lax.add(x[a], x[b])
-            x[d] = _rotated(lax.bitwise_xor(x[d], x[a]), first_turn)
-            x[c] = lax.add(x[c], x[d])
-            x[b] = _rotated(lax.bitwise_xor(x[b], x[c]), second_turn)
+        x[a], x[b], x[c], x[d] = _quarter_round(x[a], x[b], x[c], x[d])
     return list(map(lax.add, x, start))
+
+
+def _quarter_round(a: ArrayLike, b: ArrayLike, c: ArrayLike, d: ArrayLike) -> list[jax.Array]:
+    # A block's 400 steps are traced in half the time with `lax` as with the operators.
+    for first_turn, second_turn in (16, 12), (8, 7):
+        a = lax.add(a, b)
+        d = _rotated(lax.bitwise_xor(d, a), first_turn)
+        c = lax.add(c, d)
+        b = _rotated(lax.bitwise_xor(b, c), second_turn)
+    return [a, b, c, d]  # type: ignore[list-item]  # The loop has made JAX arrays of all.
 
 
 def _rotated(word: jax.Array, bits: int) -> jax.Array:
     wrapped = lax.shift_right_logical(word, np.uint32(32 - bits))
     return lax.bitwise_or(lax.shift_left(word, np.uint32(bits)), wrapped)
+
+
+def one_block(start: jax.Array) -> jax.Array:
+    """`block` for a vector of 16 words, as a short loop that is quick to compile.
+
+    The words are a 4 x 4 matrix, and a round works on its four columns at once. Turning row i by i
+    places makes columns of the diagonals.
+    """
+
+    def two_rounds(_: jax.Array, x: list[jax.Array]) -> list[jax.Array]:
+        for direction in -1, 1:
+            x = _quarter_round(*x)
+            x = [jax.numpy.roll(row, direction * i) for i, row in enumerate(x)]
+        return x
+
+    rows = lax.fori_loop(0, _ROUNDS // 2, two_rounds, list(start.reshape(4, 4)))
+    return lax.concatenate(rows, 0) + start

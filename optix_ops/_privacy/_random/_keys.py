@@ -1,4 +1,4 @@
-"""The secret from which a run's noise and batches follow."""
+"""Words from the operating system, and the keys that stand in for them in tests."""
 
 import hashlib
 import itertools
@@ -12,6 +12,8 @@ from jax.experimental import io_callback
 from optix_ops._checks import is_traced
 from optix_ops._trees import PyTree, is_weight
 
+# The 256 bits of a ChaCha key.
+SECRET_WORDS = 8
 # What `key=` takes: a JAX key, typed or raw, or an integer.
 KeyLike = jax.Array | np.ndarray | int
 
@@ -36,30 +38,30 @@ def key_data(function: str, key: KeyLike) -> jax.Array | np.ndarray:
     raise TypeError(f"{function}: key must be None, one JAX key or an integer, got {key!r}.")
 
 
-def fresh_secret(params: PyTree, words: int) -> jax.Array | np.ndarray:
+def fresh_words(params: PyTree, words: int) -> jax.Array | np.ndarray:
     """Words from the operating system: new at each call, and alike on all devices and processes."""
     traced = [x for x in jax.tree.leaves(params) if is_traced(x) and is_weight(x)]
     # Under `jit` even an operation on no input gives a tracer, whatever the parameters are.
     is_compiled = is_traced(jax.lax.iota(np.uint32, 1))
     shared_seed = _shared_by_processes(words) if jax.process_count() > 1 else None
     if not traced and not is_compiled:
-        return _from_the_system(words) if shared_seed is None else shared_seed
-    # A constant would be the secret of every call of a compiled `init`, so the program calls back.
+        return from_the_system(words) if shared_seed is None else shared_seed
+    # A constant would be the result of every call of a compiled `init`, so the program calls back.
     # Processes cannot talk from there. They count their calls instead, which are the same in all.
     calls = itertools.count()
 
     def draw(_: object) -> np.ndarray:
         if shared_seed is None:
-            return _from_the_system(words)
+            return from_the_system(words)
         seed = shared_seed.tobytes() + next(calls).to_bytes(8, "little")
         return np.frombuffer(hashlib.shake_256(seed).digest(4 * words), np.uint32)
 
     # With an argument made of a parameter, `vmap` calls back for each model of an ensemble.
     mapped = min(traced, key=jnp.size).any() if traced else False
-    secret = io_callback(draw, jax.ShapeDtypeStruct((words,), np.uint32), mapped)
+    drawn = io_callback(draw, jax.ShapeDtypeStruct((words,), np.uint32), mapped)
     # Under `shard_map` or `pmap`, each device has drawn its own. Their sum is as random.
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    return jax.lax.psum(secret, axes) if axes else secret
+    return jax.lax.psum(drawn, axes) if axes else drawn
 
 
 def _shared_by_processes(words: int) -> np.ndarray:
@@ -67,8 +69,8 @@ def _shared_by_processes(words: int) -> np.ndarray:
     from jax.experimental import multihost_utils
 
     with jax.core.eval_context():
-        return np.asarray(multihost_utils.broadcast_one_to_all(_from_the_system(words)))
+        return np.asarray(multihost_utils.broadcast_one_to_all(from_the_system(words)))
 
 
-def _from_the_system(words: int) -> np.ndarray:
+def from_the_system(words: int) -> np.ndarray:
     return np.frombuffer(secrets.token_bytes(4 * words), np.uint32)

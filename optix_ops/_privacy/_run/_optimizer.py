@@ -1,55 +1,68 @@
 """The optimizer of the checked run: verify the step, add the noise, run the inner optimizer."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optix_ops._checks import leaf_name, warn
-from optix_ops._clipped import Clipped
+from optix_ops._checks import leaf_name
 from optix_ops._clipping._bounds import Bounds
-from optix_ops._privacy import _gradient_input
-from optix_ops._privacy._mechanism import Mechanism
-from optix_ops._privacy._random._keys import fresh_secret
+from optix_ops._clipping._private import check_public
+from optix_ops._privacy import _sums
+from optix_ops._privacy._random._keys import fresh_words
 from optix_ops._privacy._random._normal import gaussian_like
-from optix_ops._privacy._run import _refusal, _state
-from optix_ops._privacy._run._state import SECRET_WORDS, CheckedState, Terms
+from optix_ops._privacy._run import _message, _refusal, _state
+from optix_ops._privacy._run._find_state import refuse_old_format
+from optix_ops._privacy._run._message import Body
+from optix_ops._privacy._run._receipts import read_message, receipts_of
+from optix_ops._privacy._run._refusal import ACCEPTED, NAME
+from optix_ops._privacy._run._state import RUN_ID_WORDS, CheckedState, Terms
+from optix_ops._privacy._schemes._scheme import Moment, Scheme
 from optix_ops._trees import PyTree, is_weight
 
-_NAME = "PrivacyPlan.optimizer"
-# The extra arguments by which Optax's optimizers look at the loss or its gradient.
-_LOSS_ARGUMENTS = ("value", "grad", "value_fn", "grad_fn", "obj_fn")
+
+class _Verdict(NamedTuple):
+    """What the check finds.
+
+    Attributes:
+      cause: why the step is refused, or `ACCEPTED`.
+      is_current: whether the batch's loader has seen all of the state's refusals.
+      step: the step that the batch is for, or the state's if the message is garbled.
+      body: the message's.
+    """
+
+    cause: jax.Array
+    is_current: jax.Array
+    step: jax.Array
+    body: Body[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckedOptimizer:
-    """`key` is two words that stand in for the secret, or `None` for a real one."""
+    """`key` is two words that stand in for all secrets, or `None`. `steps` is the plan's length."""
 
     inner: optax.GradientTransformationExtraArgs
     terms: Terms
     bounds: Bounds
-    mechanism: Mechanism
+    scheme: Scheme
+    steps: int
     key: jax.Array | np.ndarray | None
 
     def init(self, params: optax.Params) -> CheckedState:
+        blank = {name: jnp.zeros(*kind) for name, kind in _state.CHECKED_FIELDS.items()}
         if self.key is None:
-            secret = jnp.asarray(fresh_secret(params, SECRET_WORDS))
+            blank["run_id"] = jnp.asarray(fresh_words(params, RUN_ID_WORDS))
         else:
-            secret = jnp.pad(self.key, (0, SECRET_WORDS - len(self.key)))
-        terms = self.terms.words()
-        return CheckedState(
-            private_steps=jnp.zeros((), jnp.int32),
-            secret=secret,
-            plan_terms=jnp.asarray(terms),
-            next_tag=_tags(secret, terms, np.int32(0))[0],
-            refusal=jnp.array(_refusal.ACCEPTED, jnp.int32),
-            noise_memory=self.mechanism.init(params),
-            inner=self.inner.init(params),
-        )
+            blank["run_id"] = jnp.pad(self.key, (0, RUN_ID_WORDS - len(self.key)))
+            blank["test_key"] = jnp.pad(self.key, (1, 0), constant_values=1)
+        blank["format_version"] = jnp.array(_state.FORMAT_VERSION, np.int32)
+        blank["plan_terms"] = jnp.asarray(self.terms.words())
+        memory = self.scheme.init_memory(params, self.steps)
+        inner = self.inner.init(params)
+        return _sealed(CheckedState(**blank, noise_memory=memory, released={}, inner=inner))
 
     def update(
         self,
@@ -58,115 +71,128 @@ class CheckedOptimizer:
         params: optax.Params | None = None,
         **extra_args: PyTree,
     ) -> tuple[optax.Updates, CheckedState]:
-        leaves, structure = _gradient_input.flatten_gradients(updates)
-        receipts = _receipts(leaves)
-        shapes, mask = _gradient_input.shapes_of(params), extra_args.get("mask")
-        sums = _gradient_input.from_clipped(leaves, self.bounds, shapes, mask)
-        _gradient_input.check_summed_over_shards(_NAME, sums)
-        _warn_of_loss_arguments(extra_args)
-        refusal, next_tag = self._verify(state, receipts)
-        is_accepted = refusal == _refusal.ACCEPTED
+        leaves, structure = _sums.flatten_gradients(updates)
+        receipts = receipts_of(leaves)
+        shapes, mask = _sums.shapes_of(params), extra_args.get("mask")
+        sums = _sums.from_clipped(leaves, self.bounds, shapes, mask)
+        _sums.check_summed_over_shards(NAME, sums)
+        check_public(NAME, params=params, **extra_args)
 
-        step, names = jnp.asarray(state.private_steps), [leaf_name(path) for path, _ in leaves]
-        fresh = gaussian_like(state.secret, step, sums.values, names, self.terms.noise_multiplier)
-        noise, memory = self.mechanism.correlate(fresh, state.noise_memory, step)
-        # If the step is refused, the inner optimizer sees nothing of the data.
-        multiplier = jnp.where(is_accepted, self.terms.noise_multiplier, jnp.nan)
-        noised = sums.noised_means(noise, multiplier, float(self.terms.batch_size))
-        gradients = jax.tree.unflatten(structure, noised)
+        is_memory_intact = self._check_form(state)
+        before = _bookkeeping(state)
+        verdict = _verify(self.terms, before, is_memory_intact, *read_message(receipts))
+        cause = _refusal.settle(verdict.cause, verdict.body.noise_secret, sums.values)
+        is_accepted = cause == ACCEPTED
+
+        names = [leaf_name(path) for path, _ in leaves]
+        noised, memory = self._noised(sums, names, state, verdict.body, is_accepted)
+        # A refused step shows the inner optimizer nothing of the data, and keeps nothing of it.
+        gradients = jax.tree.unflatten(structure, _zero_unless(is_accepted, noised))
         updates, inner = self.inner.update(gradients, state.inner, params, **extra_args)
+        inner = _kept_unless(is_accepted, inner, state.inner)
+        after = _advanced(before, verdict._replace(cause=cause))
+        return _zero_unless(is_accepted, updates), after._replace(noise_memory=memory, inner=inner)
 
-        # The inner optimizer may have made zeros of NaN, which would look like a step.
-        updates = jax.tree.map(
-            lambda x: jnp.where(is_accepted, x, jnp.nan) if is_weight(x) else x, updates
-        )
-        return updates, CheckedState(
-            private_steps=jnp.where(is_accepted, step + 1, step),
-            secret=jnp.asarray(state.secret),
-            plan_terms=jnp.asarray(state.plan_terms),
-            next_tag=jnp.where(is_accepted, next_tag, state.next_tag),
-            refusal=refusal,
-            noise_memory=memory,
-            inner=_kept_unless(is_accepted, inner, state.inner),
-        )
+    def _check_form(self, state: CheckedState) -> jax.Array | bool:
+        """Raises if types and shapes show a wrong state. Else, whether its memory is intact."""
+        if not isinstance(state, CheckedState):
+            refuse_old_format(NAME, state)
+        elif _state.is_well_formed(state):
+            is_intact = self.scheme.is_intact(state.noise_memory, state.private_steps)
+            if is_intact is not False:
+                return is_intact
+        raise _refusal.refusal_error(_refusal.WRONG_STATE)
 
-    def _verify(
-        self, state: CheckedState, receipts: list[jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
-        """Why this step is refused, or `ACCEPTED`; and the tag of the step after it."""
-        is_well_formed = isinstance(state, CheckedState) and _state.is_well_formed(state)
-        is_intact = is_well_formed and self.mechanism.is_intact(
-            state.noise_memory, state.private_steps
-        )
-        if is_intact is False:
-            raise _refusal.refusal_error(_refusal.WRONG_STATE)
-        tag, next_tag = _tags(state.secret, state.plan_terms, state.private_steps)
-        binding = slice(2 * _state.BINDING_TERMS)  # A term is two words.
-        is_same_plan = jnp.all(state.plan_terms[binding] == self.terms.words()[binding])
-        has_receipt = functools.reduce(jnp.logical_and, (x == tag for x in receipts))
-        # A later cause overrides an earlier one, and the state's own refusal overrides all.
-        refusal = jnp.where(has_receipt, _refusal.ACCEPTED, _refusal.WRONG_RECEIPT)
-        is_intact &= is_same_plan & (state.next_tag == tag)
-        refusal = jnp.where(is_intact, refusal, _refusal.WRONG_STATE)
-        refusal = jnp.where(state.refusal == _refusal.ACCEPTED, refusal, state.refusal)
-        return _refusal.raise_if_refused(refusal.astype(jnp.int32)), next_tag
+    def _noised(
+        self,
+        sums: _sums.Sums,
+        names: list[str],
+        state: CheckedState,
+        body: Body[jax.Array],
+        is_accepted: jax.Array,
+    ) -> tuple[list[jax.Array], PyTree]:
+        """Each leaf's noised mean, and the scheme's new memory."""
+        step, first_step = jnp.asarray(state.private_steps), body.counts[2].astype(np.int32)
+        is_first = jnp.any(body.load_id != state.load_id) | (step == first_step)
+        moment = Moment(step, is_first, body.memory_secret)
+        planned = self.terms.noise_multiplier
+        fresh = gaussian_like(body.noise_secret, step, sums.values, names, planned)
+        noise, memory = self.scheme.noise(fresh, state.noise_memory, moment, is_accepted)
+        multiplier = jax.lax.bitcast_convert_type(body.noise_multiplier[0], np.float32)
+        return sums.noised_means(noise, multiplier, float(self.terms.batch_size)), memory
+
+
+def _bookkeeping(state: CheckedState) -> CheckedState:
+    """The state without its large parts."""
+    return state._replace(noise_memory=(), inner=())
+
+
+def _sealed(state: CheckedState) -> CheckedState:
+    return state._replace(seal=_seal_of(_bookkeeping(state)))
 
 
 @jax.jit
-def _tags(secret: jax.Array, terms: jax.Array, step: jax.Array) -> jax.Array:
-    """The tags of this step and the next."""
-    return _state.tag(secret, terms, step + jnp.arange(2, dtype=jnp.int32))
+def _seal_of(state: CheckedState) -> jax.Array:
+    return state.sealed().seal
 
 
-def _receipts(leaves: _gradient_input.Leaves) -> list[jax.Array]:
-    """The receipts of the gradient's leaves. An array that several of them share comes once."""
-    if not leaves:
-        raise TypeError(f"{_NAME}: the gradient has no leaves. Pass that of plan.clipped_grad.")
-    for path, leaf in leaves:
-        subject = f"{_NAME}: gradient '{leaf_name(path)}'"
-        if not isinstance(leaf, Clipped):
-            raise TypeError(
-                f"{subject} is a plain array, so it was not clipped for each example. Use "
-                "plan.clipped_grad(loss) in place of jax.grad(loss), and put wrappers such as "
-                "optax.MultiSteps and optax.flatten inside plan.optimizer."
-            )
-        if leaf.receipt is None:
-            raise TypeError(
-                f"{subject} has no receipt, because it is not of a Batch. Pass each batch of "
-                "plan.load(data, state) whole to the clipped gradient, and not its data."
-            )
-        if not jnp.issubdtype(jnp.result_type(leaf.receipt.message), jnp.unsignedinteger):
-            raise TypeError(
-                f"{subject} was scaled, averaged or cast after clipping, which voids its bound. "
-                "Add up chunks with jax.tree.map(jnp.add, a, b) and devices with jax.lax.psum, and "
-                "put all other transformations inside plan.optimizer."
-            )
-        if np.ndim(leaf.receipt.rows):
-            raise ValueError(
-                f"{subject} is a stack of several sums. Add up chunks; do not stack them."
-            )
-    distinct = {id(leaf.receipt.message): leaf.receipt.message for _, leaf in leaves}
-    return [jnp.asarray(receipt)[0].astype(np.uint32) for receipt in distinct.values()]
+@jax.jit(static_argnums=0)
+def _verify(
+    planned: Terms,
+    state: CheckedState,
+    is_memory_intact: jax.Array | bool,
+    message: jax.Array,
+    do_receipts_agree: jax.Array,
+) -> _Verdict:
+    binding = planned.words(_state.BINDING_TERMS)
+    is_same_plan = jnp.all(state.plan_terms[: len(binding)] == binding)
+    is_right_state = is_same_plan & is_memory_intact & (state.seal == _seal_of(state))
+
+    body = _message.body_of(message)
+    step, lost_steps, _ = body.counts.astype(np.int32)
+    tag = _message.tag_of(state.run_id, state.plan_terms, planned, body)
+    is_whole = do_receipts_agree & (message[_message.TAG] == tag)
+    attempts = message[_message.ROWS] * state.refusals.astype(np.uint32)
+    is_current = message[_message.ATTEMPTS] == attempts
+    is_due = (step == state.private_steps) & (lost_steps >= state.lost_steps)
+
+    cause = jnp.where(is_whole & is_current & is_due, ACCEPTED, _refusal.WRONG_RECEIPT)
+    cause = jnp.where(is_right_state, cause, _refusal.WRONG_STATE).astype(np.int32)
+    return _Verdict(cause, is_current, jnp.where(is_whole, step, state.private_steps), body)
 
 
-def _warn_of_loss_arguments(extra_args: Mapping[str, object]) -> None:
-    for name in _LOSS_ARGUMENTS:
-        if not isinstance(extra_args.get(name), int | float | None):
-            warn(
-                f"{_NAME}: the argument {name}= reaches the optimizer with no noise. If it comes "
-                "from private data, as the batch's loss does, epsilon does not hold. Compute it on "
-                "public data, or use an optimizer that needs only the gradient."
-            )
+@jax.jit
+def _advanced(state: CheckedState, verdict: _Verdict) -> CheckedState:
+    """The bookkeeping after a step.
+
+    A refusal raises `refusals`, which outdates every loader so far. So all their later batches are
+    refused too. Those leave the record of the first one as it is.
+    """
+    accepted = state._replace(
+        private_steps=state.private_steps + 1,
+        lost_steps=verdict.body.counts[1].astype(np.int32),
+        load_id=verdict.body.load_id,
+        refusal=verdict.cause,
+    ).sealed()
+    refused = state._replace(
+        refusal=verdict.cause, refusals=state.refusals + 1, refused_step=verdict.step
+    )
+    is_new = (state.refusal == ACCEPTED) | verdict.is_current
+    return _kept_unless(verdict.cause == ACCEPTED, accepted, _kept_unless(is_new, refused, state))
 
 
-def _kept_unless(is_accepted: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    """The inner state of a step that is accepted, or else the old one wherever it fits."""
+def _zero_unless(is_accepted: jax.Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(is_accepted, x, 0) if is_weight(x) else x, tree)
+
+
+def _kept_unless(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """`new` if the condition holds, or else `old` wherever that fits."""
     if jax.tree.structure(new) != jax.tree.structure(old):  # type: ignore[operator]
         return new
 
     def choose(new: jax.Array, old: jax.Array) -> jax.Array:
         if not isinstance(new, jax.Array) or new is old or new.shape != np.shape(old):
             return new
-        return jnp.where(is_accepted, new, jnp.asarray(old, new.dtype))
+        return jnp.where(condition, new, jnp.asarray(old, new.dtype))
 
     return jax.tree.map(choose, new, old)

@@ -3,82 +3,102 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from optix_ops._privacy._privatize import PrivatizeState, check_accountable
+from optix_ops._privacy._random._words import Words
 from optix_ops._privacy._run import _refusal, _state
 from optix_ops._privacy._run._find_state import find_state
+from optix_ops._privacy._run._refusal import RefusedError
 from optix_ops._privacy._run._state import CheckedState, Terms
-from optix_ops._privacy._sampling import Sampler
+from optix_ops._privacy._settings import Settings
 from optix_ops._trees import PyTree
 
 # How far a later accountant may put the epsilon of the same `spent` below the recorded one.
 _DRIFT = 1e-4
 
+# What tells runs apart. With `key=`, runs of other plans can have the same id.
+RunKey = tuple[tuple[int, ...], Terms]
+
 
 class Progress(NamedTuple):
-    """`terms` are those that a checked run has recorded. A state of `privatize` has none."""
+    """A `CheckedState` in Python's terms. `refused_step` is `None` unless the state is refused."""
 
+    run_id: tuple[int, ...]
+    terms: Terms
     steps: int
-    secret: NDArray[np.uint32]
-    terms: Terms | None
+    lost_steps: int
+    load_id: tuple[int, ...]
+    test_key: Words | None
+    refusals: int
+    refused_step: int | None
 
     @property
-    def has_given_key(self) -> bool:
-        """Whether a checked run's secret is the two words of a `key=`, and then zeros."""
-        return self.terms is not None and not self.secret[2:].any()
+    def run(self) -> RunKey:
+        return self.run_id, self.terms
+
+    @property
+    def position(self) -> int:
+        """The place of the next batch among the plan's steps."""
+        return self.steps + self.lost_steps
 
 
-def read(function: str, tree: PyTree, planned: Terms) -> Progress:
+def read(function: str, tree: PyTree, settings: Settings, *, retry: bool = False) -> Progress:
     state = find_state(function, tree)
-    if isinstance(state, PrivatizeState):
-        refuse_unchecked(function, planned)
-        sampler = Sampler(planned.population, planned.batch_size)
-        check_accountable(function, state, planned.noise_multiplier, sampler)
-        return Progress(int(state.count), np.asarray(state.key), None)
     _check_intact(function, state)
-    recorded = Terms.from_words(np.asarray(state.plan_terms))
-    _check_same_plan(function, recorded, planned)
-    return Progress(int(state.private_steps), np.asarray(state.secret), recorded)
-
-
-def refuse_unchecked(function: str, planned: Terms) -> None:
-    """Raises if the plan has more than `privatize` and `batches` can do."""
-    if planned.bands > 1 or planned.rows_per_person:
-        raise ValueError(
-            f"{function}: a plan with {'people' if planned.rows_per_person else 'bands'} does not "
-            "work with privatize and batches. Use plan.optimizer and plan.load."
+    is_refused = bool(state.refusal != _refusal.ACCEPTED)
+    if is_refused and not retry:
+        raise RefusedError(
+            f"{function}: step {state.private_steps} of this run was refused, and all updates "
+            "since are zero. Nothing is lost: fix the cause, and go on with plan.load(data, state, "
+            f"retry=True). It was refused because {_refusal.CAUSES[int(state.refusal)]}"
         )
+    recorded = Terms.from_words(np.asarray(state.plan_terms))
+    _check_same_plan(function, recorded, settings)
+    has_key, test_key = state.test_key[0], np.asarray(state.test_key[1:])
+    return Progress(
+        run_id=tuple(state.run_id.tolist()),
+        terms=recorded,
+        steps=int(state.private_steps),
+        lost_steps=int(state.lost_steps),
+        load_id=tuple(state.load_id.tolist()),
+        test_key=test_key if has_key else None,
+        refusals=int(state.refusals),
+        refused_step=int(state.refused_step) if is_refused else None,
+    )
 
 
 def _check_intact(function: str, state: CheckedState) -> None:
-    if not _state.is_well_formed(state) or (
-        state.next_tag != _state.tag(state.secret, state.plan_terms, state.private_steps[None])
-    ):
+    if np.any(state.format_version > _state.FORMAT_VERSION):
         raise ValueError(
+            f"{function}: the state has format {state.format_version}, and this release of "
+            f"optix_ops reads up to {_state.FORMAT_VERSION}. Upgrade it."
+        )
+    if not _state.is_well_formed(state) or state.seal != state.sealed().seal:
+        raise RefusedError(
             f"{function}: no epsilon holds, because {_refusal.CAUSES[_refusal.WRONG_STATE]}"
         )
-    if state.refusal != _refusal.ACCEPTED:
-        raise ValueError(
-            f"{function}: step {state.private_steps} of this run was refused, and all updates "
-            "since are NaN. Go back to a checkpoint from before. It was refused because "
-            f"{_refusal.CAUSES[int(state.refusal)]}"
+
+
+def _check_same_plan(function: str, recorded: Terms, settings: Settings) -> None:
+    planned = settings.terms
+    names = Terms._fields[: _state.BINDING_TERMS]
+    differing = [name for name in names if getattr(recorded, name) != getattr(planned, name)]
+    if differing != ["scheme"]:  # It follows from the arguments, which say more.
+        differing = [name for name in differing if name != "scheme"]
+    if recorded.noise_multiplier != planned.noise_multiplier and (
+        differing or not settings.can_adopt(recorded)
+    ):
+        differing.append("noise_multiplier")
+    if differing:
+        arguments = {"population": "num_people" if recorded.rows_per_person else "num_examples"}
+        differences = " and ".join(
+            f"{arguments.get(name, name)}={getattr(recorded, name)!r} where this plan has "
+            f"{getattr(planned, name)!r}"
+            for name in differing
         )
-
-
-def _check_same_plan(function: str, recorded: Terms, planned: Terms) -> None:
-    population = "num_people" if recorded.rows_per_person else "num_examples"
-    names = population, *Terms._fields[1 : _state.BINDING_TERMS]
-    differences = [
-        f"{name}={theirs!r} where this plan has {ours!r}"
-        for name, theirs, ours in zip(names, recorded, planned, strict=False)
-        if theirs != ours
-    ]
-    if differences:
         raise ValueError(
-            f"{function}: the state is of another plan, with {' and '.join(differences)}. Resume "
-            "with those arguments. To train for longer, keep its noise_multiplier and raise steps. "
-            "To change the others, start a new run with spent=[first_plan.dp_event(state)]."
+            f"{function}: the state is of another plan, with {differences}. Resume with those "
+            "arguments. To train for longer, keep its noise_multiplier and raise steps. To change "
+            "the others, start a new run with spent=[first_plan.dp_event(state)]."
         )
     if planned.earlier_epsilon < recorded.earlier_epsilon * (1 - _DRIFT):
         raise ValueError(

@@ -3,28 +3,34 @@
 Raising from a compiled program takes a call back to Python. That suits one CPU, where the error
 surfaces at the call, before the user's variables are replaced. It does not suit the others: on
 several devices the ones that did not raise would wait for ever, an accelerator would have to wait
-for the host at each step, and `jax.export` cannot hold a callback. Which of these a program is for
-is known only when it is lowered. So this is a primitive, which elsewhere lowers to nothing.
+for the host at each step, `jax.export` cannot hold a callback, and arguments that were donated
+would be lost. Which of these a program is for is known only when it is lowered. So this is a
+primitive, which elsewhere lowers to nothing. Being one, it also sees any `jax.vmap` around it.
 """
 
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
-ACCEPTED, WRONG_RECEIPT, WRONG_STATE = range(3)
+NAME = "PrivacyPlan.optimizer"
+
+# States store these numbers.
+ACCEPTED, WRONG_RECEIPT, WRONG_STATE, SHARED_BATCH = range(4)
 
 CAUSES = {
     WRONG_RECEIPT: (
         "the gradient is not that of exactly this step's batch. Likely causes: the batch was used "
-        "twice, or one was skipped; the loader was made before a restore, before another init, or "
+        "twice, or one was skipped; the loader was made before a restore, an init or a refusal, or "
         "by another plan; the last update's state was dropped or reset; a chunk or a device's part "
-        "is missing, or counts twice; the gradient was scaled, by hand or by a transformation in "
-        "front of plan.optimizer; the Batch was altered other than by batch.map(f). Take one "
-        "update on each batch of plan.load(data, state), in order, with the gradient as it comes."
+        "is missing, or counts twice, and padding counts too; the gradient was scaled, by hand or "
+        "by a transformation in front of plan.optimizer, or put together from several; the Batch "
+        "was altered other than by batch.map(f). Take one update on each batch of "
+        "plan.load(data, state), in order, with the gradient as it comes."
     ),
     WRONG_STATE: (
         "the state is of another plan, or was altered. Likely causes: the plan's sizes, bands or "
@@ -32,44 +38,83 @@ CAUSES = {
         "only part of it was restored. Put wrappers inside plan.optimizer, change only "
         "state.inner, and resume with the plan's first arguments."
     ),
+    SHARED_BATCH: (
+        "several models under jax.vmap share one batch. They would share its sample and its noise, "
+        "which no epsilon of this plan covers. Make the plan with runs=, give each model its own "
+        "init and its own plan.load, and stack their batches."
+    ),
 }
 
-
-def refusal_error(cause: int) -> ValueError:
-    return ValueError(f"PrivacyPlan.optimizer: the step is refused, because {CAUSES[cause]}")
-
-
-def raise_if_refused(cause: jax.Array) -> jax.Array:
-    """`cause`, if it is `ACCEPTED` or no error can be raised. The result must be used."""
-    return _raise_p.bind(cause)
+# How an argument of a lowered program says that it is donated.
+_DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 
 
-def _raise_now(cause: jax.Array) -> jax.Array:
-    if cause != ACCEPTED:
+class RefusedError(ValueError):
+    """A private step, or a batch for one, was refused, since the plan's epsilon would not hold.
+
+    Nothing was released or changed. The message names the cause and the fix. From inside `jax.jit`
+    it arrives as an error of JAX's own, with the same message.
+    """
+
+
+def refusal_error(cause: int) -> RefusedError:
+    return RefusedError(f"{NAME}: the step is refused, because {CAUSES[cause]}")
+
+
+def settle(cause: jax.Array, noise_secret: jax.Array, sums: Sequence[jax.Array]) -> jax.Array:
+    """The last word on a step: its `cause`, unless that can be raised. The result must be used."""
+    return _settle_p.bind(cause, noise_secret, *sums, may_raise=True)
+
+
+def _raise_now(cause: jax.Array, *_: jax.Array, may_raise: bool = True) -> jax.Array:
+    if may_raise and cause != ACCEPTED:
         raise refusal_error(int(cause))
     return cause
 
 
-def _raise_by_callback(cause: jax.Array) -> jax.Array:
+def _raise_by_callback(cause: jax.Array, *_: jax.Array) -> jax.Array:
     def call_back(cause: jax.Array) -> jax.Array:
         return jax.pure_callback(lambda x: _raise_now(np.asarray(x)), cause, cause)  # type: ignore[arg-type]
 
     return jax.lax.cond(cause != ACCEPTED, call_back, lambda cause: cause, cause)
 
 
-def _lower_for_cpu(context: mlir.LoweringRuleContext, cause: ir.Value) -> Sequence[ir.Value]:
+def _lower_for_cpu(
+    context: mlir.LoweringRuleContext, *operands: ir.Value, may_raise: bool
+) -> Sequence[ir.Value]:
     module = context.module_context
     # Under `shard_map` the context is of another kind, which does not count devices.
-    devices = getattr(module.axis_context, "num_devices", None)
-    if devices != 1 or module.lowering_parameters.for_export:
-        return [cause]
-    return mlir.lower_fun(_raise_by_callback, multiple_results=False)(context, cause)
+    is_on_one_device = getattr(module.axis_context, "num_devices", None) == 1
+    is_exported = module.lowering_parameters.for_export
+    if may_raise and is_on_one_device and not is_exported and not _donates(module.module):
+        return mlir.lower_fun(_raise_by_callback, multiple_results=False)(context, *operands)
+    return operands[:1]
 
 
-_raise_p = core.Primitive("raise_if_refused")
-_raise_p.def_impl(_raise_now)
-_raise_p.def_abstract_eval(lambda cause: cause)
-mlir.register_lowering(_raise_p, lambda _, cause: [cause])
-mlir.register_lowering(_raise_p, _lower_for_cpu, platform="cpu")
-# One model of an ensemble does not stop the others.
-batching.primitive_batchers[_raise_p] = lambda causes, axes: (causes[0], axes[0])
+def _donates(module: ir.Module) -> bool:
+    functions = [op.attributes for op in module.body.operations]
+    arguments = " ".join(str(x["arg_attrs"]) for x in functions if "arg_attrs" in x)
+    return any(mark in arguments for mark in _DONATION_MARKS)
+
+
+def _for_an_ensemble(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, may_raise: bool
+) -> tuple[jax.Array, int]:
+    """Refuses the models whose batches have one secret. One model does not stop the others."""
+    cause, secrets, *sums = operands
+    if axes[1] is None:
+        raise refusal_error(SHARED_BATCH)
+    # The message is mapped, and so is the cause, which was computed from it.
+    assert axes[0] is not None
+    cause, secrets = jnp.moveaxis(cause, axes[0], 0), jnp.moveaxis(secrets, axes[1], 0)
+    is_shared = (secrets[:, None] == secrets[None]).all(-1).sum(1) > 1
+    cause = jnp.where(is_shared, np.int32(SHARED_BATCH), cause)
+    return _settle_p.bind(cause, secrets, *sums, may_raise=False), 0
+
+
+_settle_p = core.Primitive("settle_private_step")
+_settle_p.def_impl(_raise_now)
+_settle_p.def_abstract_eval(lambda cause, *_, may_raise: cause)
+mlir.register_lowering(_settle_p, lambda _, cause, *__, may_raise: [cause])
+mlir.register_lowering(_settle_p, _lower_for_cpu, platform="cpu")
+batching.primitive_batchers[_settle_p] = _for_an_ensemble

@@ -1,43 +1,65 @@
-"""The state of the checked run: what it was planned as, how far it is, and what it expects next."""
+"""The state of the checked run: what it was planned as, and how far it is."""
 
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 import optax
-from numpy.typing import NDArray
 
+from optix_ops._privacy._random._words import Words, checksum
 from optix_ops._trees import PyTree
 
-# The 256 bits of a ChaCha key.
-SECRET_WORDS = 8
+FORMAT_VERSION = 3
+# 128 bits, so that no two runs ever share an id. A load's must differ only within its run.
+RUN_ID_WORDS, LOAD_ID_WORDS = 4, 2
 
-# A vector of integers: of NumPy for the loader, and of JAX for the optimizer.
-Words = TypeVar("Words", jax.Array, np.ndarray)
+MIGRATE_ADVICE = (
+    "Restore the checkpoint with no target, and pass it through optix_ops.migrate(stored, like), "
+    "where like is the same tree with a new state from init."
+)
 
 
 class CheckedState(NamedTuple):
-    """The state of `PrivacyPlan.optimizer`. It is a secret: whoever has it can subtract the noise.
+    """The state of `PrivacyPlan.optimizer`. It holds no secret, and nothing that lacks its noise.
 
     No field has a name that Optax uses, since `optax.tree.set` resets fields by name.
 
     Attributes:
-      private_steps: the steps taken.
-      secret: 256 bits, from which the noise, the batches and the examples' draws follow.
+      format_version: `FORMAT_VERSION`.
+      run_id: public words that `init` draws. A batch fits only the run that it was loaded for.
       plan_terms: the `Terms` of the run, as words.
-      next_tag: the `tag` of those three, which the next gradient must have as its receipt.
-      refusal: 0, or why a step was refused, after which all are.
-      noise_memory: what the noise mechanism carries from step to step.
+      private_steps: the steps taken.
+      lost_steps: the steps left out, to reach the end of a cycle that was cut.
+      load_id: public words that name the `load` of the last step.
+      test_key: 1 and the two words of `key=`, or else zeros.
+      seal: a checksum of the fields above, which shows if any was reset.
+      refusal: 0, or why the last steps were refused.
+      refusals: how often that has begun. Only a `load` that has seen this number can go on.
+      refused_step: the step that the first of those batches was for.
+      noise_memory: what the scheme's noise carries from step to step.
+      released: what the steps publish besides their updates, by name.
       inner: the state of the optimizer inside.
     """
 
-    private_steps: jax.Array
-    secret: jax.Array
+    format_version: jax.Array
+    run_id: jax.Array
     plan_terms: jax.Array
-    next_tag: jax.Array
+    private_steps: jax.Array
+    lost_steps: jax.Array
+    load_id: jax.Array
+    test_key: jax.Array
+    seal: jax.Array
     refusal: jax.Array
+    refusals: jax.Array
+    refused_step: jax.Array
     noise_memory: PyTree
+    released: dict[str, PyTree]
     inner: optax.OptState
+
+    def sealed(self) -> "CheckedState":
+        """This state with the seal that its fields call for."""
+        covered = [getattr(self, name) for name in self._fields[: self._fields.index("seal")]]
+        return self._replace(seal=checksum(*(x.reshape(-1) for x in covered)))
 
 
 class Terms(NamedTuple):
@@ -46,9 +68,10 @@ class Terms(NamedTuple):
     Attributes:
       population: the number of examples, or of people.
       batch_size: the expected size of a batch.
-      noise_multiplier: the noise.
-      bands: the number of steps over which noise is correlated.
+      bands: the length of the scheme's cycle.
       rows_per_person: 0 if the unit of privacy is the example.
+      scheme: the CRC-32 of the scheme's name.
+      noise_multiplier: the noise.
       max_batch_size: the size at which batches are cut. Whichever plan goes on with the run takes
         this from here, since the limit that it would choose depends on its delta.
       earlier_epsilon: what `spent` came to, so that a plan which forgets it is noticed.
@@ -56,18 +79,19 @@ class Terms(NamedTuple):
 
     population: int
     batch_size: int
-    noise_multiplier: float
     bands: int
     rows_per_person: int
+    scheme: int
+    noise_multiplier: float
     max_batch_size: int
     earlier_epsilon: float
 
-    def words(self) -> NDArray[np.uint32]:
-        """Each term's 64 bits as a float. They are exact, and no cast of floats touches them."""
-        return np.array(self, "<f8").view("<u4")
+    def words(self, count: int | None = None) -> Words:
+        """The 64 bits of each of the first terms, as a float. No cast of floats touches them."""
+        return np.array(self[:count], "<f8").view("<u4")
 
     @classmethod
-    def from_words(cls, words: NDArray[np.uint32]) -> Self:
+    def from_words(cls, words: Words) -> Self:
         numbers = words.astype("<u4").view("<f8").tolist()
         return cls(
             *(kind(x) for kind, x in zip(cls.__annotations__.values(), numbers, strict=True))
@@ -75,37 +99,21 @@ class Terms(NamedTuple):
 
 
 # How many of the terms, from the first, every plan that goes on with a run must share.
-BINDING_TERMS = 5
+BINDING_TERMS = Terms._fields.index("noise_multiplier")
 # The fields of a `CheckedState` that the check reads, each with its shape and dtype.
 CHECKED_FIELDS = {
-    "private_steps": ((), np.int32),
-    "secret": ((SECRET_WORDS,), np.uint32),
+    "format_version": ((), np.int32),
+    "run_id": ((RUN_ID_WORDS,), np.uint32),
     "plan_terms": ((2 * len(Terms._fields),), np.uint32),
-    "next_tag": ((), np.uint32),
+    "private_steps": ((), np.int32),
+    "lost_steps": ((), np.int32),
+    "load_id": ((LOAD_ID_WORDS,), np.uint32),
+    "test_key": ((3,), np.uint32),
+    "seal": ((), np.uint32),
     "refusal": ((), np.int32),
+    "refusals": ((), np.int32),
+    "refused_step": ((), np.int32),
 }
-
-
-def tag(secret: Words, terms: Words, steps: Words) -> Words:
-    """For each of a vector of `steps`, the receipt that its batch has.
-
-    It is odd, so that no multiple of a gradient has it. It need not be unpredictable: it guards
-    against accidents, and is seen only beside the data or the secret.
-    """
-
-    def digest(words: Words) -> Words:
-        places = scrambled(np.arange(1, len(words) + 1, dtype=np.uint32))
-        return scrambled(words ^ places).sum(dtype=np.uint32, keepdims=True)
-
-    run = scrambled(digest(secret)) + digest(terms)
-    return scrambled(run + scrambled(steps.astype(np.uint32))) | np.uint32(1)
-
-
-def scrambled(words: Words) -> Words:
-    """MurmurHash3's finalizer: one-to-one, and each bit changes about half of the others."""
-    for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-        words = (words ^ (words >> np.uint32(shift))) * np.uint32(multiplier)
-    return words ^ (words >> np.uint32(16))
 
 
 def is_well_formed(state: CheckedState) -> bool:

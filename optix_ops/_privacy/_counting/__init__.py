@@ -1,0 +1,1 @@
+"""Counts the steps that a plan hands out."""

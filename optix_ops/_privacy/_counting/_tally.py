@@ -1,0 +1,278 @@
+"""Counts the batches that a plan hands out, and refuses those for which it has no room.
+
+Each `load` has its own secret, so each batch that it hands out may become a release of its own.
+The plan cannot see which are used. So all count, but for three kinds that programs drop unused:
+
+    a look         the only batch of its load, once another load hands out
+    prefetched     a few beyond the state with which `load` is called again
+    after refusal  those from the refused one on, which changed nothing
+
+The last two become *spare*, and are forgiven one by one as a later load hands out the same
+position. If a prefetcher has taken steps 0 to 11, and `load` is called with the state after step 9:
+
+    first load    0 ... 9  10 11         10 and 11 are spare, and still count
+    second load            10 11 12 ...  each takes the place of the spare one
+
+A state that is shown to the plan proves what it has used. That counts again, whatever it was.
+"""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optix_ops._privacy._counting._history import Account, Load, Run, end_of_cycle
+from optix_ops._privacy._counting._spans import Spans
+from optix_ops._privacy._loading._fingerprint import same_order
+from optix_ops._privacy._run._progress import Progress, RunKey
+from optix_ops._privacy._run._refusal import RefusedError
+from optix_ops._privacy._run._state import Terms
+
+_NAME = "PrivacyPlan.load"
+# Enough for a notebook's cells and for common prefetchers, and few beside the steps of a run.
+_MOST_LOOKS = _MOST_PREFETCHED = 16
+
+# Prefetchers ask for batches from several threads. It is not a plan's own, so that plans pickle.
+LOCK = threading.RLock()
+
+# Some batches of some loads.
+_Batches = Iterable[tuple[Load, Spans]]
+
+
+class Count(NamedTuple):
+    """What an epsilon covers.
+
+    Attributes:
+      cycles: how many chances an example had at most, in runs with each set of terms.
+      steps: the batches that count.
+      runs: how many runs those were of.
+      free: the batches that were handed out besides.
+      unseen: how many of `steps` were taken out of the plan's sight.
+    """
+
+    cycles: collections.Counter[Terms]
+    steps: int
+    runs: int
+    free: int
+    unseen: int
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    with LOCK:
+        yield
+
+
+class Tally:
+    """The memory of one plan, whose runs have `steps` steps, and `room` cycles together."""
+
+    def __init__(self, steps: int, room: int) -> None:
+        self._steps, self._room = steps, room
+        self._runs: dict[RunKey, Run] = {}
+        self._cycles = collections.Counter[Terms]()
+        self._latest: Load | None = None  # To hand out a batch.
+        self._looks: list[Load] = []
+
+    @_locked()
+    def open(self, state: Progress, load_id: tuple[int, ...], order: bytes | None) -> Load:
+        """A new load from `state`. `order` is the data's fingerprint, if that can be had."""
+        run = self._runs.setdefault(state.run, Run.of(state))
+        account = _account_for(run, state.terms, order)
+        origin = self._note(run, state)
+        if origin:
+            _spare_prefetched(run, origin, state)
+        if state.refused_step is not None:
+            _spare_refused(run, state, state.refused_step + state.lost_steps)
+        # Within a cycle no example may have two chances, so only the same groups can finish one.
+        start = state.position
+        if origin is None or origin.account is not account:
+            start = end_of_cycle(start, state.terms.bands)
+        parent = origin.number if origin else None
+        load = Load(load_id, state.run, len(run.loads), parent, state.position, start, account)
+        run.loads.append(load)
+        return load
+
+    @_locked()
+    def hand_out(self, load: Load, batches: Spans, *, of: Spans) -> None:
+        """Counts `batches`, if there is room for all those `of` which they are a part."""
+        if not (new := batches - load.charged):
+            return
+        if load.process != os.getpid():
+            raise RefusedError(
+                f"{_NAME}: the plan had no room for this loader when the process was forked, so "
+                "its batches were not counted. Keep only the loader or slice that the workers "
+                "need, or make the plan with runs=."
+            )
+        # A load that goes on was no look.
+        regained = load.forgiven if load in self._looks else Spans()
+        look = self._look_before(load)
+        self._check_room(load, (of | regained) - load.charged, look)
+
+        if look:
+            self._looks.append(look)
+            self._forgive([(look, look.charged)])
+        self._forgive(self._replaced_by(load, new))
+        self._charge(load, new | regained)
+        self._latest = load
+
+    @_locked()
+    def knows(self, state: Progress) -> bool:
+        return state.run in self._runs
+
+    @_locked()
+    def cycles_up_to(self, state: Progress) -> collections.Counter[Terms]:
+        """Those of all batches but the ones that follow from `state`."""
+        if (run := self._runs.get(state.run)) is None:
+            own = end_of_cycle(state.position, state.terms.bands) // state.terms.bands
+            return self._cycles + collections.Counter({state.terms: own})
+        self._note(run, state)
+        return self._cycles_with(added=[], removed=run.after(state))
+
+    @_locked()
+    def count(self, state: Progress | None) -> Count:
+        """All that was handed out, and all that `state` shows besides."""
+        cycles, foreign = +self._cycles, 0
+        if state and self.knows(state):
+            self._note(self._runs[state.run], state)
+            cycles = +self._cycles
+        elif state:
+            cycles, foreign = self.cycles_up_to(state), state.position
+        runs = self._runs.values()
+        steps = [sum(len(x.charged) for x in (run.elsewhere, *run.loads)) for run in runs]
+        return Count(
+            cycles,
+            steps=sum(steps) + foreign,
+            runs=sum(map(bool, [*steps, foreign])),
+            free=sum(len(load.forgiven) for run in runs for load in run.loads),
+            unseen=sum(len(run.elsewhere.charged) for run in runs) + foreign,
+        )
+
+    def _note(self, run: Run, state: Progress) -> Load | None:
+        """Counts for good what `state` has used, and returns the load that made it."""
+        origin = run.origin(state)
+        for load in [origin] if origin else run.loads:
+            load.used_to = max(load.used_to, state.position)
+            load.spare = load.spare.since(state.position)
+        if origin:
+            self._charge(origin, origin.forgiven.before(state.position))
+        else:
+            self._charge(run.elsewhere, run.unseen(state))
+        return origin
+
+    def _look_before(self, load: Load) -> Load | None:
+        """The other load that was the last to hand out, if that was a look which may be free."""
+        other = self._latest
+        if other is None or other is load or len(self._looks) >= _MOST_LOOKS:
+            return None
+        is_one_batch = len(other.charged) == 1 and not other.forgiven
+        is_used = bool(other.charged.before(other.used_to))
+        # After the run's last batch there is no further load, to which its use would show.
+        is_last = self._steps - 1 in other.charged
+        return other if is_one_batch and not is_used and not is_last else None
+
+    def _replaced_by(self, load: Load, new: Spans, look: Load | None = None) -> _Batches:
+        """The spare batches of earlier loads, one for each of the `new` positions that has any."""
+        run = self._runs[load.run]
+        run.with_spares = [other for other in run.with_spares if other.spare]
+        replaced = []
+        for other in run.with_spares:
+            if other.number < load.number and other is not look:
+                replaced.append((other, other.spare & new))
+                new -= other.spare
+        return replaced
+
+    def _check_room(self, load: Load, wanted: Spans, look: Load | None) -> None:
+        def fits(batches: Spans) -> bool:
+            removed = [*self._replaced_by(load, batches, look)]
+            removed += [(look, look.charged)] if look else []
+            return self._cycles_with([(load, batches)], removed).total() <= self._room
+
+        if fits(wanted):
+            return
+        fitting, too_many = 0, len(wanted)  # Bisect for the longest start that fits.
+        while too_many - fitting > 1:
+            middle = (fitting + too_many) // 2
+            if fits(wanted.before(wanted.edges[0] + middle)):
+                fitting = middle
+            else:
+                too_many = middle
+        raise RefusedError(
+            f"{_NAME}: the plan has room for {fitting} more steps, and this loader has "
+            f"{len(wanted)}. Each batch that is handed out counts, so a new init or a return to an "
+            "earlier state spends its steps again. To train one model, call init once and load "
+            "with the latest state. To train several, or to fork one, make the plan with runs=, "
+            "or give each its own plan with the others in spent=, which keeps one Budget of "
+            f"epsilon for all. To use what is left, take plan.load(...)[:n] with n={fitting}."
+        )
+
+    def _cycles_with(self, added: _Batches, removed: _Batches) -> collections.Counter[Terms]:
+        """What the cycles would be after these changes."""
+        changed: dict[Account, NDArray[np.int64]] = {}
+        for sign, batches in (1, added), (-1, removed):
+            for load, positions in batches:
+                counts = changed.get(load.account, load.account.counts)
+                changed[load.account] = counts + sign * positions.by_turn(len(counts))
+        cycles = self._cycles.copy()
+        for account, counts in changed.items():
+            cycles[account.terms] += int(counts.max() - account.counts.max())
+        return +cycles
+
+    def _charge(self, load: Load, positions: Spans) -> None:
+        self._cycles = self._cycles_with([(load, positions)], [])
+        load.account.counts += positions.by_turn(len(load.account.counts))
+        load.charged, load.forgiven = load.charged | positions, load.forgiven - positions
+        if load in self._looks and not load.forgiven:
+            self._looks.remove(load)
+
+    def _forgive(self, batches: _Batches) -> None:
+        for load, positions in batches:
+            self._cycles = self._cycles_with([], [(load, positions)])
+            load.account.counts -= positions.by_turn(len(load.account.counts))
+            load.charged, load.forgiven = load.charged - positions, load.forgiven | positions
+            load.spare -= positions
+
+
+def _account_for(run: Run, terms: Terms, order: bytes | None) -> Account:
+    """That of the run's other loads, if this one is known to have the same groups."""
+    if terms.bands == 1:
+        return run.elsewhere.account
+    if order is None:
+        return Account.empty(terms)
+    if run.order is None:
+        run.order = order, Account.empty(terms)
+    if not same_order(order, run.order[0]):
+        raise RefusedError(
+            f"{_NAME}: the rows are not those of this run's earlier load, in the same order. With "
+            "bands each example must keep its place, or it takes part too often. Load the same "
+            "data each time, and do not shuffle it: the batches are random already. Augment with "
+            "batch.map(f), or in the loss."
+        )
+    return run.order[1]
+
+
+def _spare_prefetched(run: Run, origin: Load, state: Progress) -> None:
+    """A few batches beyond the state. No load gets more for free than it was seen to have used."""
+    advance = state.position - origin.start
+    allowed = min(_MOST_PREFETCHED, advance - len(origin.forgiven))
+    _spare(run, origin, origin.charged.since(state.position).before(state.position + allowed))
+
+
+def _spare_refused(run: Run, state: Progress, refused_position: int) -> None:
+    """The batches that went into a refused state, once for each refusal."""
+    if (state.refusals, state.position) in run.retried:
+        return
+    run.retried.add((state.refusals, state.position))
+    first = max(refused_position, state.position)
+    if load := next((x for x in reversed(run.loads) if x.charged.since(first)), None):
+        _spare(run, load, load.charged.since(first))
+
+
+def _spare(run: Run, load: Load, positions: Spans) -> None:
+    load.spare |= positions.since(load.used_to)
+    if load not in run.with_spares:
+        run.with_spares.append(load)

@@ -1,0 +1,67 @@
+"""Makes each step's `Batch` from the data, the secret and the step, with NumPy alone."""
+
+import dataclasses
+
+import numpy as np
+
+from optix_ops._clipping._batch import Batch, batch_of
+from optix_ops._clipping._rows import Rows
+from optix_ops._privacy._loading._data import Data
+from optix_ops._privacy._loading._people import People
+from optix_ops._privacy._random._keys import SECRET_WORDS
+from optix_ops._privacy._random._words import Words, secret_words
+from optix_ops._privacy._run import _message
+from optix_ops._privacy._run._progress import Progress
+from optix_ops._privacy._run._state import Terms
+from optix_ops._privacy._schemes._scheme import Scheme
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Batches:
+    """The batches of one `load`.
+
+    Attributes:
+      state: the one that it was called with, and with the steps that it loses by a cut cycle.
+      planned: the terms of the plan, which the optimizer's plan must share.
+      size: the rows of a whole batch, or its people.
+      own_rows: those of this process.
+    """
+
+    data: Data
+    people: People | None
+    scheme: Scheme
+    secret: Words
+    load_id: Words
+    state: Progress
+    planned: Terms
+    size: int
+    own_rows: slice
+
+    def at(self, position: int) -> Batch:
+        run_id = np.array(self.state.run_id, np.uint32)
+        chosen = self.scheme.sample(self.secret, run_id, position)
+        if self.people is not None:
+            chosen = self.people.choose(chosen, self.secret, position)
+        indices = np.full((self.size, *chosen.shape[1:]), -1)
+        indices[: len(chosen)] = chosen
+        # Three secret words for each row. They are independent of all else, so it is of no
+        # account which row an example is in. From here on they travel with it.
+        words = secret_words(self.secret, position, b"rows", 3 * self.size).reshape(-1, 3)
+        identity, random = words[:, :2], words[:, 2]
+
+        body = self._body(position)
+        tag = _message.tag_of(run_id, self.state.terms.words(), self.planned, body)
+        own = self.own_rows
+        parts = _message.parts_of(tag, self.state.refusals, body, random)[own]
+        data, mask = self.data.read(indices, own), indices[own] >= 0
+        return batch_of(Rows(data, mask, identity[own], parts, self.data.length).with_parts(parts))
+
+    def _body(self, position: int) -> _message.Body[np.ndarray]:
+        lost_steps, first_step = self.state.lost_steps, self.state.steps
+        return _message.Body(
+            counts=np.array([position - lost_steps, lost_steps, first_step], np.uint32),
+            noise_multiplier=_message.multiplier_bits(self.state.terms.noise_multiplier),
+            load_id=self.load_id,
+            noise_secret=secret_words(self.secret, position, b"noise", SECRET_WORDS),
+            memory_secret=secret_words(self.secret, 0, b"memory", SECRET_WORDS),
+        )
