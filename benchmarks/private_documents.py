@@ -66,7 +66,10 @@ def corpus(kind: str) -> tuple[Ragged, tuple[int, ...]]:
 
 
 def private_steps(
-    documents: Ragged | Padded, params: optax.Params, microbatch_size: int | None = None
+    documents: Ragged | Padded,
+    params: optax.Params,
+    microbatch_size: int | None = None,
+    check_loss: bool = True,
 ) -> Callable[[], optax.Params]:
     """A function that takes the first steps of a run, and returns the parameters."""
     plan = ox.PrivacyPlan(
@@ -78,7 +81,8 @@ def private_steps(
         clip_norm=1.0,
     )
     tx = plan.optimizer(optax.sgd(0.1), key=0)
-    grad, first = plan.clipped_grad(loss, microbatch_size=microbatch_size), tx.init(params)
+    grad = plan.clipped_grad(loss, microbatch_size=microbatch_size, check_loss=check_loss)
+    first = tx.init(params)
     loader = plan.load((documents, np.arange(DOCUMENTS) % CLASSES), first)
 
     @jax.jit
@@ -88,9 +92,13 @@ def private_steps(
         updates, state = tx.update(grad(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
-    return lambda: functools.reduce(
-        lambda done, batch: step(*done, batch), loader, (params, first)
-    )[0]
+    def run() -> optax.Params:
+        new, state = params, first
+        for i in range(STEPS):  # By index, since a loader can be iterated over only once.
+            new, state = step(new, state, loader[i])
+        return new
+
+    return run
 
 
 def compare(kind: str) -> None:
@@ -99,11 +107,13 @@ def compare(kind: str) -> None:
     params = jax.jit(Classifier().init)(jax.random.key(0), xs[:1])
     rivals = {
         "ragged": private_steps(xs, params),
+        "ragged, check_loss=False": private_steps(xs, params, check_loss=False),
         "padded": private_steps(padded, params),
         "padded, microbatch_size=8": private_steps(padded, params, 8),
     }
     results, compiling = {}, {}
     for name, run in rivals.items():
+        jax.clear_caches()  # Or each would compile sooner for what those before it have traced.
         start = time.perf_counter()
         results[name] = jax.block_until_ready(run())
         compiling[name] = time.perf_counter() - start
@@ -116,7 +126,7 @@ def compare(kind: str) -> None:
         print(
             f"  {name}: {1e3 * seconds[name] / STEPS:.0f} ms a step, "
             f"{seconds[name] / seconds['ragged']:.1f}x the ragged step's time, "
-            f"{compiling[name] - seconds[name]:.0f} s to compile"
+            f"{compiling[name] - seconds[name]:.1f} s to compile"
         )
 
 

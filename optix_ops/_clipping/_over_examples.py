@@ -16,6 +16,7 @@ from optix_ops._clipping._loose_draws import loose_draws
 from optix_ops._clipping._loss_check import check_loss
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._microbatches import Sums, in_microbatches, zero_where_not
+from optix_ops._clipping._padding_check import check_padding
 from optix_ops._jaxpr import Traced
 from optix_ops._per_example import Gradients, OfExample, per_example
 from optix_ops._trees import PyTree, is_array
@@ -72,6 +73,7 @@ class OverExamples:
         # Last, since a loss that draws from a global generator can be traced only once.
         if self.check_loss:
             check_loss(self.function, call, self.has_aux)
+            check_padding(self.function, call, self.has_aux)
         return results
 
     def _in_pieces(self, call: Call, reduce: Reduce, sums_like: Sums) -> tuple[PyTree, Sums]:

@@ -109,7 +109,7 @@ def prying(w, xs):
 @pytest.mark.sweep
 @pytest.mark.parametrize("through", ["load", "map", "grad", "traced"])
 def test_no_document_changes_the_gradient_of_another(through):
-    norms = ox.clipped_grad(prying, BOUND).norms
+    norms = ox.clipped_grad(prying, BOUND, check_loss=False).norms
 
     def of_first(docs, **options):
         xs = ox.ragged.pack(docs, **options)
@@ -222,7 +222,7 @@ def test_a_batch_with_no_document_adds_nothing():
     state = plan.optimizer(optax.sgd(0.1), key=3).init(W)
     batch = min(plan.load(DATA[0], state), key=lambda batch: ox.reveal(batch.mask).sum())
     assert not ox.reveal(batch.mask).any()
-    assert not jax.jit(plan.clipped_grad(prying))(W, batch).value.any()
+    assert not jax.jit(plan.clipped_grad(prying, check_loss=False))(W, batch).value.any()
 
 
 @pytest.mark.parametrize(

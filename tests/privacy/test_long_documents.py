@@ -165,7 +165,7 @@ def test_no_outlier_changes_what_the_loss_gets_of_another_document():
         weights = np.arange(len(xs.values)) + xs.lengths.limits[0][0]
         return w.sum() * (xs.values @ weights)
 
-    norms = jax.jit(ox.clipped_grad(prying, BOUND).norms)
+    norms = jax.jit(ox.clipped_grad(prying, BOUND, check_loss=False).norms)
 
     def of_first(others):
         [batch] = load(flat([600, *others]), 1 + len(others))

@@ -25,7 +25,15 @@ from optix_ops._clipping._stacks._by_size import piece_size, size_by_size
 from optix_ops._clipping._stacks._columns import ALL_ROWS, Column, with_columns, with_stacks
 from optix_ops._clipping._stacks._map import map_examples
 from optix_ops._clipping._stacks._spill import Fetch, holds_outlier, split_spills, without_outliers
-from optix_ops._clipping._stacks._stack import Stack, at_smallest_size, find_stack, with_raggeds
+from optix_ops._clipping._stacks._stack import (
+    Stack,
+    at_smallest_size,
+    find_stack,
+    is_stack,
+    resized,
+    stacks_in,
+    with_raggeds,
+)
 
 __all__ = [
     "ALL_ROWS",
@@ -35,10 +43,13 @@ __all__ = [
     "at_smallest_size",
     "find_stack",
     "holds_outlier",
+    "is_stack",
     "map_examples",
     "piece_size",
+    "resized",
     "size_by_size",
     "split_spills",
+    "stacks_in",
     "with_columns",
     "with_raggeds",
     "with_stacks",

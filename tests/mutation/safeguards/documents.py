@@ -1,5 +1,9 @@
 """The safeguards of examples that are documents."""
 
+_REFUSED = "a_loss_that_counts_the_padding"
+_PASSES = "a_loss_that_leaves_the_padding_out"
+_TRACED = "a_traced_argument_may_be"
+
 BY_FILE = {
     "_clipping/_stacks/_by_size.py": [
         (
@@ -50,6 +54,34 @@ BY_FILE = {
             "return batch",
             "no_document_changes_the_dropout",
         )
+    ],
+    "_clipping/_over_examples.py": [
+        (
+            "padding: a loss that counts it is refused",
+            "check_padding(self.function, call, self.has_aux)",
+            "pass",
+            "the_mean_of_a_document",
+        )
+    ],
+    "_clipping/_padding_check/_check.py": [
+        ("padding: a full document is tried", "(*_SHORT, self.size)", "_SHORT", _REFUSED),
+        ("padding: a short document is tried", "(*_SHORT, self.size)", "[self.size]", _REFUSED),
+        ("padding: a model of 32 rows is tried", "_SIZES = (32, 16)", "_SIZES = (32,)", _REFUSED),
+        ("padding: a rounding is no gap", " and self._is_steady(a - b, number, rows)", "", _PASSES),
+        ("padding: no mask is made up", " or _cuts_a_mask(jaxpr, unknown)", "", _TRACED),
+    ],
+    "_clipping/_padding_check/_made_up.py": [
+        ("padding: a frozen table may hide it", "table[:1] = 0", "pass", _TRACED),
+        ("padding: two depths fit each other", "if len(depths) == 1 else 1", "", _PASSES),
+    ],
+    "_clipping/_padding_check/_replay.py": [
+        ("padding: draws are constant", "if name in _jaxpr.DRAWS:", "if False:", _PASSES),
+        (
+            "padding: no callback is run",
+            'if eqn.effects or "callback" in name:',
+            "if False:",
+            "made_up_numbers_reach_no_callback",
+        ),
     ],
     "_clipping/_rows.py": [
         (
