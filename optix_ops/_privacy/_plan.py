@@ -330,7 +330,8 @@ class PrivacyPlan:
         if state and self._tally.knows(state):
             return count
         # A run that was resumed may have kept a little less noise than this plan would choose.
-        weakest = min([self._settings.terms, *count.cycles], key=lambda x: x.noise_multiplier)
+        known = self._settings.terms, *count.cycles
+        weakest = min(known, key=lambda x: (x.noise_multiplier, x.max_batch_size))
         terms = state.terms if state else weakest
         rest = collections.Counter[Terms]({terms: self._settings.room - count.cycles.total()})
         return count._replace(

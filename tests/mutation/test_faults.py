@@ -15,7 +15,7 @@ def test_each_safeguard_can_be_taken_out_and_has_a_test():
 
 
 def test_a_small_fault_changes_its_file():
-    path = faults.PACKAGE / "_privacy/_sampling.py"
+    path = faults.PACKAGE / "_privacy/_schemes/_sampling.py"
     planted = [ast.dump(ast.parse(fault.source)) for fault in faults.every_fault(path)]
     assert planted
     assert ast.dump(ast.parse(path.read_text())) not in planted

@@ -49,6 +49,16 @@ def rows(batch, index):
     return jax.tree.map(lambda x: x[index], batch)
 
 
+def opened(batch):
+    """A batch's data and mask."""
+    return ox.reveal((batch.data, batch.mask))
+
+
+def on_four_devices(tree):
+    """There a compiled step cannot raise."""
+    return jax.device_put(tree, NamedSharding(jax.make_mesh((4,), ("data",)), PartitionSpec()))
+
+
 def train(batches, state, params=PARAMS, grad=GRAD, update=UPDATE):
     for batch in batches:
         updates, state = update(grad(params, batch), state, params)
@@ -83,25 +93,46 @@ class Source:
         return DATA[0][i], DATA[1][i]
 
 
+def refusal_of(data, state):
+    try:
+        make_plan(batch_size=40).load(data, state)
+    except ox.RefusedError as error:
+        return str(error)
+    return ""
+
+
 def main(folder):
-    mesh, plan, source = jax.make_mesh((2,), ("data",)), make_plan(batch_size=40), Source()
+    """A run with a key, which one process can repeat; and one without, on which both must agree."""
+    mesh, rank = jax.make_mesh((2,), ("data",)), jax.process_index()
     sharded, replicated = (NamedSharding(mesh, PartitionSpec(*s)) for s in (["data"], []))
-    params, tx = jax.device_put(PARAMS, replicated), optimizer(plan, None)
-    init = jax.jit(tx.init)
-    secrets = [np.asarray(init(p).secret) for p in (params, params, PARAMS, PARAMS)]
-    first = tx.init(params)
-    local = plan.load(source, first)
-    batches = [jax.make_array_from_process_local_data(sharded, batch) for batch in local]
-    params, state = train(batches, first, params, update=jax.jit(tx.update))
-    _, refused = train(batches[:1], state, params, update=jax.jit(tx.update))
+    params, source = jax.device_put(PARAMS, replicated), Source()
+
+    def run(data, key):
+        plan = make_plan(batch_size=40)
+        tx = optimizer(plan, key)
+        first = tx.init(params)
+        local = plan.load(data, first)
+        source.read.clear()
+        batches = [jax.make_array_from_process_local_data(sharded, batch) for batch in local]
+        last, state = train(batches, first, params, update=jax.jit(tx.update))
+        _, refused = train(batches[:1], state, last, update=jax.jit(tx.update))
+        return last, plan.epsilon_spent(state), refused.refusal
+
+    secret_params, epsilon, refusal = run(DATA, None)
+    keyed_params, _, _ = run(source, 3)
+    tx = optimizer(make_plan(batch_size=40), None)
+    init, state = jax.jit(tx.init), tx.init(PARAMS)
+    order = np.random.default_rng(rank).permutation(60)
     np.savez(
-        pathlib.Path(folder) / f"{jax.process_index()}.npz",
+        pathlib.Path(folder) / f"{rank}.npz",
         read=source.read,
-        secrets=[first.secret, *secrets],
-        first_tag=first.next_tag,
-        epsilon=plan.epsilon_spent(state),
-        refusal=refused.refusal,
-        **params,
+        run_ids=[state.run_id, *(init(p).run_id for p in (params, params, PARAMS, PARAMS))],
+        epsilon=epsilon,
+        refusal=refusal,
+        secret_w=secret_params["w"],
+        shuffled=refusal_of(tuple(x[order] for x in DATA), state),
+        other_state=refusal_of(DATA, optimizer(make_plan(batch_size=40), rank).init(PARAMS)),
+        **keyed_params,
     )
 
 

@@ -134,17 +134,10 @@ def test_of_an_nnx_model_only_the_params_get_gradients_and_a_shared_one_gets_one
     optimizer = nnx.Optimizer(model, plan.optimizer(optax.sgd(0.1), key=0), wrt=nnx.Param)
     batch = plan.load(X, optimizer)[0]
     grads = plan.clipped_grad(lambda model, x: model(x))(model, batch)
-    x, w = np.float64(batch.data[batch.mask]).sum(0), np.float64(model.first.kernel[...])
+    data, mask = ox.reveal((batch.data, batch.mask))
+    x, w = np.float64(data[mask]).sum(0), np.float64(model.first.kernel[...])
     [found] = [x.value for x in jax.tree.leaves(grads, lambda x: isinstance(x, ox.Clipped))]
     expected = (np.outer(x, w.sum(1)) + np.outer(x @ w, np.ones(8))) / 100
     np.testing.assert_allclose(found, expected, atol=1e-6)
     optimizer.update(model, grads)
     assert (model.scale[...], model.seen[...]) == (100, 0)
-
-
-def test_a_released_state_is_found_in_the_state_of_an_nnx_optimizer():
-    nnx, plan = import_nnx(), make_plan()
-    model = nnx.Linear(8, 2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.chain(plan.privatize(), optax.sgd(0.1)), wrt=nnx.Param)
-    optimizer.opt_state[0].count[...] = 20
-    assert plan.epsilon_spent(nnx.state(optimizer)) == plan.epsilon

@@ -18,6 +18,7 @@ from tests.privacy.checked import (
     add,
     loss,
     make_plan,
+    opened,
     optimizer,
     rows,
     train,
@@ -42,23 +43,24 @@ def load(data=DATA, people=PEOPLE, **changes):
 @pytest.mark.parametrize(("microbatch_size", "width"), [(None, 4), (3, 6)])
 def test_the_mean_of_a_persons_gradients_is_clipped_as_one(microbatch_size, width):
     batch, means, losses = load(rows_per_person=width)[0], [], []
-    for x, y, mask in zip(*map(wide, batch.data), batch.mask, strict=True):
+    data, masks = opened(batch)
+    for x, y, mask in zip(*map(wide, data), masks, strict=True):
         slopes = (x @ PARAMS["w"] + PARAMS["b"] - y)[mask]
         means.append([slopes.mean(0)[None], x[mask].T @ slopes / mask.sum()])
         losses.append(np.mean(np.sum(slopes**2, 1)) / 2)
     norms = list(map(norm, means))
     grad = ox.clipped_value_and_grad(
         # On a row of padding, which is zeros, the root's gradient is NaN.
-        lambda p, b: (loss(p, b) + 0 * jnp.sqrt(jnp.sum((b[0] @ p["w"]) ** 2)), b[0][0, 0]),
+        lambda p, b: (loss(p, b) + 0 * jnp.linalg.norm(b[0] @ p["w"], axis=1).mean(), b[0][0, 0]),
         np.median(norms),
         has_aux=True,
         microbatch_size=microbatch_size,
     )
-    (actual, aux), sums = jax.jit(grad)(PARAMS, batch)
+    (actual, aux), sums = ox.reveal(jax.jit(grad)(PARAMS, batch))
     assert_close([x.value for x in sums.values()], clipped_sum(means, np.median(norms)), 1e-4)
     np.testing.assert_allclose(actual, losses, 1e-5)
-    np.testing.assert_array_equal(aux, batch.data[0][..., 0])
-    np.testing.assert_allclose(jax.jit(grad.norms)(PARAMS, batch), norms, 1e-4)
+    np.testing.assert_array_equal(aux, data[0][..., 0])
+    np.testing.assert_allclose(ox.reveal(jax.jit(grad.norms)(PARAMS, batch)), norms, 1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 1e15, np.nan])
@@ -83,9 +85,7 @@ def test_people_are_sampled_and_give_all_their_rows_or_a_fresh_uniform_subset():
     pairs = np.zeros((60, 60))
     for batch in load(np.arange(60), batch_size=4, steps=2000):
         assert batch.data.shape == batch.mask.shape == (8, 4)
-        lines = [
-            line[mask] for line, mask in zip(batch.data, batch.mask, strict=True) if mask.any()
-        ]
+        lines = [line[mask] for line, mask in zip(*opened(batch), strict=True) if mask.any()]
         assert len({PEOPLE[line[0]] for line in lines}) == len(lines)
         for line in lines:
             [person] = set(PEOPLE[line])
@@ -112,7 +112,8 @@ def test_with_bands_under_strict_dtype_promotion():
 def test_each_row_has_its_own_draws():
     grad = ox.clipped_grad(lambda w, x, key: (w * 0, jax.random.uniform(key)), 1.0, has_aux=True)
     batch = load()[0]
-    assert len(set(grad(jnp.zeros(()), batch, KEY)[1][batch.mask].tolist())) == batch.mask.sum()
+    draws, mask = ox.reveal((grad(jnp.zeros(()), batch, KEY)[1], batch.mask))
+    assert len(set(draws[mask].tolist())) == mask.sum()
 
 
 @pytest.mark.slow
@@ -120,7 +121,8 @@ def test_with_bands_in_chunks_on_a_mesh_and_through_a_pickle():
     plan = plan_of_people(batch_size=4, bands=2)
     tx, names = optimizer(plan), [f"person {i}" for i in PEOPLE]
     state, update = tx.init(PARAMS), jax.jit(tx.update)
-    expected = train(plan.load(DATA, state, people=PEOPLE), state, update=update)[0]
+    first = plan_of_people(batch_size=4, bands=2).load(DATA, state, people=PEOPLE)
+    expected = train(first, state, update=update)[0]
     batches = pickle.loads(pickle.dumps(plan.load(DATA, state, people=names)))
     sharding = NamedSharding(jax.make_mesh((2,), ("data",)), PartitionSpec("data"))
 

@@ -27,6 +27,7 @@ from tests.privacy.checked import (
     add,
     loss,
     make_plan,
+    opened,
     optimizer,
     rows,
     start,
@@ -52,7 +53,8 @@ def test_the_steps_follow_the_formula():
     params, b, w, momentum = PARAMS, wide(PARAMS["b"]), wide(PARAMS["w"]), [0, 0]
     for batch in batches:
         noise, _ = bare.update(nothing(params, batch), state._replace(inner=optax.EmptyState()))
-        x, y = (wide(column)[batch.mask] for column in batch.data)
+        data, mask = opened(batch)
+        x, y = (wide(column)[mask] for column in data)
         slopes = x @ w + b - y
         sums = clipped_sum([[d[None], np.outer(a, d)] for a, d in zip(x, slopes, strict=True)], 1)
         for i, name in enumerate("bw"):
@@ -78,7 +80,7 @@ def padded_with_zeros(params, batch):
 
 def with_nan_as_padding(params, batch):
     def spoil(x):
-        return np.where(batch.mask[:, None], x, np.nan) if x.dtype == np.float32 else x
+        return np.where(ox.reveal(batch.mask)[:, None], x, np.nan) if x.dtype == np.float32 else x
 
     return GRAD(params, jax.tree.map(spoil, batch))
 
@@ -108,7 +110,7 @@ def test_ways_to_take_the_gradient(grad):
 
 
 def test_without_jit_and_in_a_scan():
-    state, batches = start()
+    state, (*batches,) = start()
     assert_as_straight(*train(batches, state, update=optimizer().update))
 
     def step(carry, batch):
@@ -182,14 +184,18 @@ def test_two_processes_each_read_their_own_rows(tmp_path):
     run_processes(checked.__file__, 2, tmp_path)
     first, second = (dict(np.load(tmp_path / f"{rank}.npz")) for rank in range(2))
     reads = first.pop("read").tolist(), second.pop("read").tolist()
+    refusals = [str(first.pop(name)) for name in ("shuffled", "other_state")]
+    assert refusals == [str(second.pop(name)) for name in ("shuffled", "other_state")]
     chex.assert_trees_all_equal(first, second)
-    assert len(np.unique(first["secrets"], axis=0)) == 5
+    assert len(np.unique(first["run_ids"], axis=0)) == 5
     assert first["refusal"] != 0
+    assert "in different orders" in refusals[0] and "different states" in refusals[1]
 
     plan, source = make_plan(batch_size=40), Source()
     tx = optimizer(plan)
-    state = tx.init(PARAMS)._replace(secret=first["secrets"][0], next_tag=first["first_tag"])
-    params, _ = train(plan.load(source, state), state, update=jax.jit(tx.update))
+    batches = plan.load(source, tx.init(PARAMS))
+    source.read.clear()
+    params, _ = train(batches, tx.init(PARAMS), update=jax.jit(tx.update))
     chex.assert_trees_all_close({name: first[name] for name in params}, params, atol=1e-6)
     assert first["epsilon"] == plan.epsilon
     assert all(len(read) < len(source.read) for read in reads)
@@ -238,19 +244,19 @@ def test_empty_batches_are_steps_of_noise():
     plan = make_plan(batch_size=1, steps=8)
     tx = optimizer(plan)
     state = tx.init(PARAMS)
-    batches = plan.load(Source(), state)
-    assert 0 in [batch.mask.sum() for batch in batches]
+    batches = list(plan.load(Source(), state))
+    assert 0 in [ox.reveal(batch.mask).sum() for batch in batches]
     params, state = train(batches, state, update=jax.jit(tx.update))
     chex.assert_tree_all_finite(params)
     assert plan.epsilon_spent(state) == plan.epsilon
 
 
-def test_a_resumed_run_repeats_the_straight_one_bit_for_bit(tmp_path):
+def test_with_a_key_a_resumed_run_repeats_the_straight_one_bit_for_bit(tmp_path):
     plan, state = make_plan(), start()[0]
     halfway = train(itertools.islice(plan.load(DATA, state), 2), state)
     template = PARAMS, optimizer(plan, None).init(PARAMS)
     for params, state in round_trips(halfway, template, tmp_path):
-        batches = plan.load(DATA, state)
+        batches = make_plan().load(DATA, state)
         assert len(batches) == 2
         chex.assert_trees_all_equal(train(batches, state, params), straight())
 
@@ -267,7 +273,7 @@ def test_resetting_the_inner_schedule_leaves_the_steps_and_the_noise():
     tx = plan.optimizer(optax.sgd(lambda count: 0.1 * (1 + count)), key=3)
     state, update = tx.init(PARAMS), jax.jit(tx.update)
     steady = jax.jit(plan.optimizer(optax.sgd(lambda _: 0.1)).update)
-    expected, _ = train(plan.load(DATA, state), state, update=steady)
+    expected, _ = train(make_plan().load(DATA, state), state, update=steady)
     resetting = lambda g, state, p: update(g, optax.tree.set(state, count=jnp.int32(0)), p)  # noqa: E731
     params, state = train(plan.load(DATA, state), state, update=resetting)
     chex.assert_trees_all_close(params, expected, atol=1e-7)
@@ -316,13 +322,20 @@ def test_the_step_compiles_once_and_exports_for_every_platform():
     chex.assert_trees_all_close(
         exported.call(PARAMS, state, batches[0]), step(PARAMS, state, batches[0])
     )
-    assert np.isnan(exported.call(PARAMS, state, batches[1])[0]["w"]).all()
+    params, refused = exported.call(PARAMS, state, batches[1])
+    chex.assert_trees_all_equal(params, PARAMS)
+    assert refused.refusals == 1
 
 
 def test_every_dtype_of_data_has_the_same_checksum_on_the_host_and_the_device():
     kinds = [bool, np.uint8, np.int16, np.int64, jnp.bfloat16, np.float16, np.complex64]
     data = [(9 * abs(normal(60, 3, 2))).astype(kind) for kind in kinds]
-    data += [normal(60, 5000), normal(60, 0), normal(60) * 1e-42, normal(60) * np.nan]
+    data += [
+        normal(60, 5000),
+        normal(60, 0),
+        normal(60) * 1e-42,
+        np.where(normal(60) > 1, np.nan, 1),
+    ]
     state, plan = start()[0], make_plan()
     grad = jax.jit(ox.clipped_grad(lambda p, _: p["w"].sum(), 1.0))
     last = train(plan.load(data, state), state, grad=grad)[1]

@@ -1,7 +1,6 @@
 """Optax's wrappers and tree utilities, inside the plan's optimizer and around it."""
 
 import functools
-import warnings
 
 import chex
 import jax
@@ -51,12 +50,16 @@ WRAPPERS = {
     "after add_decayed_weights": lambda tx: optax.chain(optax.add_decayed_weights(0.1), tx),
     "after apply_every": lambda tx: optax.chain(optax.apply_every(2), tx),
     "after zero_nans": lambda tx: optax.chain(optax.zero_nans(), tx),
+    "after a chain": lambda tx: optax.chain(optax.chain(optax.scale(5)), tx),
+    "after a snapshot": lambda tx: optax.chain(
+        optax.chain(optax.snapshot("n", optax.tree.norm)), tx
+    ),
     "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 0.1),
     "mechanize": optax.contrib.mechanize,
     "split_real_and_imaginary": optax.contrib.split_real_and_imaginary,
     "sam": lambda tx: optax.contrib.sam(tx, optax.sgd(0.01)),
 }
-RIGHT_AROUND = list(WRAPPERS)[:6]
+RIGHT_AROUND = [*list(WRAPPERS)[:6], "schedule_free"]
 
 
 @functools.cache
@@ -102,47 +105,37 @@ def test_around_these_are_right(name):
 
 
 @pytest.mark.parametrize("name", [name for name in WRAPPERS if name not in RIGHT_AROUND])
-def test_around_the_others_are_told(name):
+def test_around_the_others_are_refused(name):
     tx = WRAPPERS[name](optimizer())
     state = tx.init(PARAMS)
-    with pytest.raises((UserWarning, TypeError, ValueError), match=r"plan\.optimizer"):
+    with pytest.raises((TypeError, ValueError), match=r"plan\.optimizer"):
         train(make_plan().load(DATA, state), state, update=tx.update)
 
 
-@pytest.mark.parametrize("name", ["after scale", "after a named scale", "after clip"])
-def test_a_transformation_in_front_is_refused_too_if_its_warning_is_ignored(name):
-    tx, batches = WRAPPERS[name](optimizer()), start()[1]
-    with pytest.raises((TypeError, ValueError), match="scaled"):
-        train(batches, tx.init(PARAMS), update=tx.update)
-
-
 @pytest.mark.parametrize("reset_state", [False, True])
-def test_lookahead_is_right_inside_and_told_around(reset_state):
+def test_lookahead_is_right_inside_and_around_unless_it_resets_the_state(reset_state):
     params = optax.LookaheadParams.init_synced(PARAMS)
     wrapper = functools.partial(
         optax.lookahead, sync_period=2, slow_step_size=0.5, reset_state=reset_state
     )
     check_is_right(wrapper, lambda plan: plan.optimizer(wrapper(SGD), key=3), params)
     plan, tx = make_plan(), wrapper(optimizer())
-    with pytest.warns(UserWarning, match="LookaheadState"):
-        batches = plan.load(DATA, tx.init(params))
+    batches = plan.load(DATA, tx.init(params))
     if reset_state:
         with pytest.raises(REFUSED, match="state was dropped or reset"):
             updates_of(tx, tx.init(params), [GRAD(PARAMS, batch) for batch in batches], params)
+    else:
+        check_is_right(wrapper, lambda plan: wrapper(optimizer(plan)), params)
+
+
+def test_the_state_may_lie_beside_that_of_another_optimizer():
+    assert len(make_plan().load(DATA, (optax.adam(0.1).init(PARAMS), start()[0]))) == 4
 
 
 def test_two_optimizers_for_one_run_are_refused():
     tx = optax.partition({0: optimizer(), 1: optimizer()}, {"b": 0, "w": 1})
     with pytest.raises(ValueError, match="exactly one"):
         make_plan().load(DATA, tx.init(PARAMS))
-
-
-@pytest.mark.parametrize("name", ["value", "value_fn"])
-def test_a_loss_that_reaches_the_optimizer_is_warned_of(name):
-    state, batches = start()
-    argument = {"value": jnp.ones(()), "value_fn": jnp.sum}[name]
-    with pytest.warns(UserWarning, match=f"{name}= reaches the optimizer with no noise"):
-        optimizer().update(GRAD(PARAMS, batches[0]), state, PARAMS, **{name: argument})
 
 
 def test_other_extra_arguments_reach_the_inner_optimizer():
@@ -173,20 +166,3 @@ def test_utilities_that_touch_only_the_inner_state_leave_the_run_as_it_is():
     for state in changed:
         assert not np.any(optax.tree.get(state, "trace")["w"])
         assert plan.epsilon_spent(state) == plan.epsilon
-
-
-@pytest.mark.parametrize("name", ["after scale", "after a named scale"])
-def test_a_transformation_in_front_of_privatize_is_warned_of(name):
-    plan = make_plan()
-    state = jax.jit(WRAPPERS[name](plan.privatize()).init)(PARAMS)
-    with pytest.warns(UserWarning, match="privatize is not first"):
-        plan.batches(state)
-    with warnings.catch_warnings(action="error"):
-        plan.batches(WRAPPERS["named_chain"](plan.privatize()).init(PARAMS))
-
-
-def test_apply_if_finite_around_privatize_is_told():
-    plan = make_plan()
-    tx = optax.apply_if_finite(optax.chain(plan.privatize(), SGD), 3)
-    with pytest.raises(ValueError, match=r"apply_if_finite cannot go around.*after privatize"):
-        plan.batches(tx.init(PARAMS))

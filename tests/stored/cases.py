@@ -1,9 +1,9 @@
 """The checkpoints that must keep opening. `python -m tests.stored.cases` saves those that are new.
 
-A saved file never changes. If a state must change, migrate the old file in the test.
+A saved file never changes. If a state must change, give its case a new name, and move the old one
+to `test_migrate.py`.
 """
 
-import copy
 import functools
 import pathlib
 
@@ -18,9 +18,10 @@ import optix_ops as ox
 FOLDER = pathlib.Path(__file__).parent
 PARAMS = {"b": np.float32([[0.5, -1, 0, 2]]), "w": np.float32(np.arange(12).reshape(3, 4) / 6 - 1)}
 X = np.float32(np.arange(12).reshape(4, 3) % 5 - 2)
-PLAN = ox.PrivacyPlan(
-    num_examples=40, batch_size=4, clip_norm=1.0, delta=1e-5, noise_multiplier=2.0, steps=9
-)
+DATA = np.float32(np.arange(120).reshape(40, 3) % 7 - 3)
+SETTINGS = {"batch_size": 4, "clip_norm": 1.0, "delta": 1e-5, "noise_multiplier": 2.0, "steps": 9}
+EXAMPLES = {"num_examples": 40}
+BANDS_AND_PEOPLE = {"num_people": 13, "rows_per_person": 2, "bands": 3}
 COMPRESSION = {"sparsity": (0.5, 0.75), "rampup_steps": 4, "min_size": 8}
 
 
@@ -32,19 +33,23 @@ def split_loss(split, x):
     return loss(ox.merge_weight_norm(split), x)
 
 
-def checked(**settings):
-    """A checked run's optimizer, gradient and loader. A step pins its batch and draws."""
-    plan = ox.PrivacyPlan(
-        batch_size=4, clip_norm=1.0, delta=1e-5, noise_multiplier=2.0, steps=9, **settings
-    )
-    grad = plan.clipped_grad(lambda p, x, key: loss(p, x + jax.random.normal(key, x.shape)))
-    data = np.float32(np.arange(120).reshape(40, 3) % 7 - 3)
+def make_plan(**settings):
+    return ox.PrivacyPlan(**SETTINGS | settings)
+
+
+def load(plan, state):
     people = np.arange(40) % 13 if plan.num_people else None
+    return plan.load(DATA, state, people=people, multiple_of=1)
+
+
+def checked(settings):
+    """A checked run's optimizer, gradient and loader. The key pins its batches, draws and noise."""
+    plan = make_plan(**settings)
+    grad = plan.clipped_grad(lambda p, x, key: loss(p, x + jax.random.normal(key, x.shape)))
     return (
-        plan.optimizer(optax.sgd(0.1, 0.9)),
+        plan.optimizer(optax.sgd(0.1, 0.9), key=0),
         functools.partial(grad, key=jax.random.key(0)),
-        # A new plan each time, since one warns of its second run.
-        lambda state: copy.deepcopy(plan).load(data, state, people=people, multiple_of=1)[0],
+        lambda state: load(make_plan(**settings), state)[0],  # As a new process does.
     )
 
 
@@ -61,12 +66,12 @@ CASES = {
         ),
         ox.local_grad(loss, 2, replicas=True),
     ),
-    "privatize": (PLAN.privatize(), CLIPPED),
-    "dpsgd": (ox.dpsgd(0.1, 1.0, 2.0, 4, momentum=0.9), CLIPPED),
-    "dpadam": (ox.dpadam(0.1, 1.0, 2.0, 4), CLIPPED),
+    "privatize_3": (ox.privatize(1.0, 2.0, 4), CLIPPED),
+    "dpsgd_3": (ox.dpsgd(0.1, 1.0, 2.0, 4, momentum=0.9), CLIPPED),
+    "dpadam_3": (ox.dpadam(0.1, 1.0, 2.0, 4), CLIPPED),
     "split_weight_norm": (ox.heavy_ball(0.1, 0.9), jax.grad(split_loss)),
-    "checked": checked(num_examples=40),
-    "checked_bands_people": checked(num_people=13, rows_per_person=2, bands=3),
+    "checked_3": checked(EXAMPLES),
+    "checked_bands_people_3": checked(BANDS_AND_PEOPLE),
 }
 
 

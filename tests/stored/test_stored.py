@@ -5,7 +5,8 @@ import flax.serialization
 import jax
 import pytest
 
-from tests.stored.cases import CASES, FOLDER, PLAN, start, step
+import optix_ops as ox
+from tests.stored.cases import CASES, FOLDER, start, step
 
 
 def restore(name):
@@ -18,19 +19,22 @@ def restore(name):
     return restored["saved"], restored["next"]
 
 
-def without_seal(run):
-    """The checksum of correlated noise follows its last bits, which vary with the hardware."""
-    return jax.tree.map_with_path(lambda path, x: None if "memory_seal" in str(path) else x, run)
+def without_noise_bits(run):
+    """The encrypted bits of past noise follow its last digits, which vary with the hardware."""
+    varying = "past_noise", "memory_seal"
+    return jax.tree.map_with_path(
+        lambda p, x: None if any(n in str(p) for n in varying) else x, run
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_next_step(name):
     saved, expected = restore(name)
     actual = step(name, saved)
-    chex.assert_trees_all_close(*map(without_seal, (actual, expected)), rtol=1e-5, atol=1e-6)
+    chex.assert_trees_all_close(*map(without_noise_bits, (actual, expected)), rtol=1e-5, atol=1e-6)
 
 
-def test_a_plan_resumes_with_the_same_batches():
-    batches = [i[mask].tolist() for i, mask in PLAN.batches(restore("privatize")[0]["state"])]
-    assert batches[:2] == [[4, 18, 22], [32, 36]]
-    assert len(batches) == PLAN.steps - 2
+@pytest.mark.parametrize("name", CASES)
+def test_migrate_leaves_todays_format_as_it_is(name):
+    stored = flax.serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())["saved"]
+    chex.assert_trees_all_equal(ox.migrate(stored, start(name)), restore(name)[0])

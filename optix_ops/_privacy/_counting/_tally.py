@@ -7,7 +7,7 @@ The plan cannot see which are used. So all count, but for three kinds that progr
     prefetched     a few beyond the state with which `load` is called again
     after refusal  those from the refused one on, which changed nothing
 
-The last two become *spare*, and are forgiven one by one as a later load hands out the same
+Prefetched ones become *spare*, and are forgiven one by one as a later load hands out the same
 position. If a prefetcher has taken steps 0 to 11, and `load` is called with the state after step 9:
 
     first load    0 ... 9  10 11         10 and 11 are spare, and still count
@@ -87,7 +87,7 @@ class Tally:
         if origin:
             _spare_prefetched(run, origin, state)
         if state.refused_step is not None:
-            _spare_refused(run, state, state.refused_step + state.lost_steps)
+            self._forgive(_refused_batches(run, state, state.refused_step + state.lost_steps))
         # Within a cycle no example may have two chances, so only the same groups can finish one.
         start = state.position
         if origin is None or origin.account is not account:
@@ -259,20 +259,17 @@ def _spare_prefetched(run: Run, origin: Load, state: Progress) -> None:
     """A few batches beyond the state. No load gets more for free than it was seen to have used."""
     advance = state.position - origin.start
     allowed = min(_MOST_PREFETCHED, advance - len(origin.forgiven))
-    _spare(run, origin, origin.charged.since(state.position).before(state.position + allowed))
+    ahead = origin.charged.since(origin.used_to).before(state.position + allowed)
+    origin.spare |= ahead
+    if origin not in run.with_spares:
+        run.with_spares.append(origin)
 
 
-def _spare_refused(run: Run, state: Progress, refused_position: int) -> None:
-    """The batches that went into a refused state, once for each refusal."""
+def _refused_batches(run: Run, state: Progress, refused_position: int) -> _Batches:
+    """Those that went into a refused state, the first time that it asks for a retry."""
     if (state.refusals, state.position) in run.retried:
-        return
+        return []
     run.retried.add((state.refusals, state.position))
     first = max(refused_position, state.position)
-    if load := next((x for x in reversed(run.loads) if x.charged.since(first)), None):
-        _spare(run, load, load.charged.since(first))
-
-
-def _spare(run: Run, load: Load, positions: Spans) -> None:
-    load.spare |= positions.since(load.used_to)
-    if load not in run.with_spares:
-        run.with_spares.append(load)
+    load = next((x for x in reversed(run.loads) if x.charged.since(first)), None)
+    return [(load, load.charged.since(max(first, load.used_to)))] if load else []

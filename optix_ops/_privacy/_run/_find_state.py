@@ -1,5 +1,6 @@
 """Finds the private optimizer's state in whatever holds it, and looks at what is around it."""
 
+import collections
 import itertools
 from collections.abc import Collection, Iterator
 
@@ -23,8 +24,7 @@ _HARMLESS = (
     optax.PartitionState,
     optax.contrib.ScheduleFreeState,
 )
-# A transformation in front that changes the gradient voids its receipt. These leave it as it is,
-# and store measurements of it.
+# Transformations that leave a gradient and its receipt as they are, and store measurements of it.
 _RECORDING = "MonitorState", "SnapshotState"
 
 # The nodes from the root down to a state, which is the last.
@@ -82,12 +82,27 @@ def _check_surroundings(function: str, lineage: _Lineage) -> None:
                 "noise. Put it inside plan.optimizer(...). Examples that are not finite are left "
                 "out already, and chunks of a batch are added with jax.tree.map(jnp.add, a, b)."
             )
-        in_front = itertools.takewhile(lambda x: x is not child, _children(node).values())  # noqa: B023
-        if any(map(_records, jax.tree.leaves(list(in_front), _records))):
+        if _is_chain(node) and any(map(_is_in_front, _links_before(child, node))):
             raise ValueError(
-                f"{function}: optax.snapshot or optax.monitor is in front of plan.optimizer, and "
-                "would store the gradient with no noise. Put it inside plan.optimizer(...)."
+                f"{function}: plan.optimizer is not first in its chain. A transformation in front "
+                "of it gets the gradient with no noise, and can scale it beyond its bound. Put it "
+                "inside plan.optimizer(...). If this is a tuple of the states of several "
+                "optimizers, pass only the private one."
             )
+
+
+def _is_chain(node: PyTree) -> bool:
+    """Whether `node` can be the state of `optax.chain` or `optax.named_chain`."""
+    return type(node) in (tuple, collections.OrderedDict)
+
+
+def _links_before(link: PyTree, chain: PyTree) -> Iterator[PyTree]:
+    return itertools.takewhile(lambda other: other is not link, _children(chain).values())
+
+
+def _is_in_front(link: PyTree) -> bool:
+    """A whole chain is likelier to be another optimizer. If not, the receipt shows what it does."""
+    return _is_transformation_state(link) or any(map(_records, jax.tree.leaves(link, _records)))
 
 
 def _records(node: PyTree) -> bool:
@@ -95,4 +110,6 @@ def _records(node: PyTree) -> bool:
 
 
 def _is_transformation_state(node: PyTree) -> bool:
-    return type(node).__module__.startswith(("optax.", "optix_ops."))
+    module, name = type(node).__module__, type(node).__name__
+    is_ours = module.startswith("optix_ops.") and name.endswith("State")
+    return is_ours or (module.startswith("optax.") and not isinstance(node, optax.LookaheadParams))

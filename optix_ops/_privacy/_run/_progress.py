@@ -67,14 +67,12 @@ def read(function: str, tree: PyTree, settings: Settings, *, retry: bool = False
 
 
 def _check_intact(function: str, state: CheckedState) -> None:
-    if np.any(state.format_version > _state.FORMAT_VERSION):
-        raise ValueError(
-            f"{function}: the state has format {state.format_version}, and this release of "
-            f"optix_ops reads up to {_state.FORMAT_VERSION}. Upgrade it."
-        )
-    if not _state.is_well_formed(state) or state.seal != state.sealed().seal:
+    is_later = np.any(state.format_version > _state.FORMAT_VERSION)
+    if is_later or not _state.is_well_formed(state) or state.seal != state.sealed().seal:
+        later = f" Or it has format {state.format_version}, of a later release. Upgrade optix_ops."
         raise RefusedError(
             f"{function}: no epsilon holds, because {_refusal.CAUSES[_refusal.WRONG_STATE]}"
+            + (later if is_later else "")
         )
 
 
