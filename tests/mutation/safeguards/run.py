@@ -4,8 +4,8 @@ BY_FILE = {
     "_privacy/_loading/_secret.py": [
         (
             "each load draws a secret",
-            "if state.test_key is None:\n        words = from_the_system(count)",
-            "if state.test_key is None:\n        words = secret_words(np.array(state.run_id), 0, b'', count)",
+            "from_the_system(count)",
+            "secret_words(np.array(state.run_id), 0, b'', count)",
             "forks_of_one_checkpoint_have",
         ),
         (
