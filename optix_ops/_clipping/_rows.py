@@ -30,6 +30,8 @@ Array = Any
 
 # The word of a part that is 1 in every row of the loader's, so that the message counts the rows.
 ROW_COUNT = 1
+# XLA's CPU backend writes the terms of any longer sum to memory before it adds them.
+_LONGEST_FUSED_SUM = 32
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,14 +54,14 @@ class Rows:
 
     def with_parts(self, parts: Array) -> "Rows":
         """These rows, with the shares that give them `parts`."""
-        return dataclasses.replace(self, share=parts - self._checksums())
+        return dataclasses.replace(self, share=_added_to_first_word(parts, -self._checksums()))
 
     def parts(self) -> Array:
         """Each row's part of the message."""
-        return self.share + self._checksums()
+        return _added_to_first_word(self.share, self._checksums())
 
     def _checksums(self) -> Array:
-        """In the shape of `share`: each row's checksum, and then zeros."""
+        """A word for each row."""
         contents, is_real = _weighted_sums(self.mask, 1), self.mask.astype(np.uint32)
         own, spills = split_spills(self.data)
         for x in jax.tree.leaves(own):
@@ -67,8 +69,15 @@ class Rows:
         for x in jax.tree.leaves(spills):  # Rows of padding hold pieces of long documents too.
             contents = contents + _weighted_sums(x, 1)
         # An odd multiplier of the row's own, so that data which moves to another row shows.
-        checksums = contents * (self.identity[:, 0] | 1) + _weighted_sums(self.identity, 1)
-        return checksums[:, None] * np.eye(1, self.share.shape[1], dtype=np.uint32)
+        return contents * (self.identity[:, 0] | 1) + _weighted_sums(self.identity, 1)
+
+
+def _added_to_first_word(lines: Array, words: Array) -> Array:
+    if isinstance(lines, np.ndarray) and isinstance(words, np.ndarray):
+        lines = lines.copy()
+        lines[:, 0] += words
+        return lines
+    return lines + words[:, None] * np.eye(1, lines.shape[1], dtype=np.uint32)
 
 
 def _weighted_sums(x: Array, kept_axes: int) -> Array:
@@ -77,16 +86,35 @@ def _weighted_sums(x: Array, kept_axes: int) -> Array:
         x = jax.random.key_data(x)
     lines = x.reshape(*x.shape[:kept_axes], math.prod(x.shape[kept_axes:]))
     unsigned = f"uint{8 * min(x.dtype.itemsize, 4)}"
-    if isinstance(lines, np.ndarray):  # `einsum` makes no array of the products.
-        words = np.ascontiguousarray(lines).view(unsigned)
-        return np.einsum("...i,i", words, np.arange(1, 2 * words.shape[-1], 2, dtype=np.uint32))
-    words = lines.view(unsigned).astype(np.uint32)
-    weights = 2 * jax.lax.broadcasted_iota(np.uint32, words.shape, kept_axes) + 1
-    return (words * weights).sum(-1, dtype=np.uint32)
+    if isinstance(lines, np.ndarray):
+        return _sums_in_numpy(np.ascontiguousarray(lines).view(unsigned))
+    return _sums_in_jax(lines.view(unsigned).astype(np.uint32))
+
+
+def _sums_in_numpy(words: np.ndarray) -> np.ndarray:
+    if words.shape[-1] == 1:  # A mask or a label, where a call would cost more than its work.
+        return words[..., 0].astype(np.uint32)
+    # `einsum` makes no array of the products.
+    return np.einsum("...i,i", words, np.arange(1, 2 * words.shape[-1], 2, dtype=np.uint32))
+
+
+def _sums_in_jax(words: jax.Array) -> jax.Array:
+    """A long line is summed in short pieces first, so that no copy of the batch is made."""
+    *rows, length = words.shape
+    products = words * (2 * jax.lax.broadcasted_iota(np.uint32, words.shape, len(rows)) + 1)
+    # On a mesh the line may be sharded, and then cannot be cut just anywhere.
+    if length <= _LONGEST_FUSED_SUM or not jax.typeof(words).sharding.mesh.empty:
+        return products.sum(-1, dtype=np.uint32)
+    count = length // _LONGEST_FUSED_SUM
+    whole, rest = jax.numpy.split(products, [count * _LONGEST_FUSED_SUM], -1)
+    pieces = whole.reshape(*rows, count, _LONGEST_FUSED_SUM).sum(-1, dtype=np.uint32)
+    # Without the barrier XLA would make one sum of the two again.
+    pieces = jax.lax.optimization_barrier(pieces)
+    return pieces.sum(-1, dtype=np.uint32) + rest.sum(-1, dtype=np.uint32)
 
 
 def _is_key(x: Array) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return not isinstance(x, np.ndarray) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def computed_once(tree: PyTree) -> PyTree:
