@@ -1,7 +1,6 @@
 """Sets of steps, whose size follows their number of gaps and not their number of steps."""
 
 import dataclasses
-import itertools
 import operator
 from collections.abc import Callable
 
@@ -45,13 +44,18 @@ class Spans:
 
     def by_turn(self, cycle: int) -> NDArray[np.int64]:
         """How many of the steps fall on each turn. For {2, 3, 7} and a cycle of 4: (0, 0, 1, 2)."""
-        turns, counts = np.arange(cycle), np.zeros(cycle, np.int64)
-        for edge, sign in zip(self.edges, itertools.cycle((-1, 1))):
-            counts += sign * -((turns - edge) // cycle)  # Those that come before the edge.
-        return counts
+        # In lists, since this runs for each batch and NumPy's calls would take longer.
+        whole_cycles, rest = 0, [0] * cycle
+        for span in self.ranges():
+            whole_cycles += len(span) // cycle
+            for step in span[: len(span) % cycle]:
+                rest[step % cycle] += 1
+        return np.array([whole_cycles + count for count in rest], np.int64)
 
     def _combined(self, other: "Spans", keeps: Callable[[bool, bool], bool]) -> "Spans":
         """The steps for which `keeps(is in self, is in other)`."""
+        if not other.edges:
+            return self if keeps(True, False) else other
         ours, theirs = set(self.edges), set(other.edges)
         edges: list[int] = []
         in_ours = in_theirs = False

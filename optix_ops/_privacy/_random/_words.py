@@ -1,5 +1,6 @@
 """Words that follow from a secret, a step and a purpose; and checksums of words."""
 
+import functools
 import hashlib
 from typing import TypeVar
 
@@ -35,5 +36,10 @@ def checksum(*vectors: AnyWords) -> AnyWords:
     """One word that changes with any word of the vectors. It guards against accidents only."""
     on_host = all(isinstance(x, np.ndarray) for x in vectors)
     words = (np if on_host else jax.numpy).concatenate([x.astype(np.uint32) for x in vectors])
-    places = scrambled(np.arange(1, len(words) + 1, dtype=np.uint32))
-    return scrambled(words ^ places).sum(dtype=np.uint32)
+    return scrambled(words ^ _places(len(words))).sum(dtype=np.uint32)
+
+
+@functools.lru_cache
+def _places(count: int) -> Words:
+    """A word for each place, so that two words which swap places change the checksum."""
+    return scrambled(np.arange(1, count + 1, dtype=np.uint32))
