@@ -68,7 +68,7 @@ def main() -> None:
     grad = plan.clipped_grad(loss, microbatch_size=settings.microbatch_size)
     rate, falling = args.learning_rate or settings.learning_rate, int(args.decay * plan.steps)
     schedule = optax.linear_schedule(rate, 0, falling, plan.steps - falling) if falling else rate
-    tx = plan.optimizer(optax.sgd(schedule, momentum=0.9), key=args.key)
+    tx = plan.optimizer(optax.sgd(schedule, momentum=0.9))
 
     @jax.jit
     def step(state: TrainState, batch: ox.Batch) -> TrainState:
@@ -80,8 +80,8 @@ def main() -> None:
 
     params = jax.jit(model.init)(jax.random.key(args.seed), data.train_x[:1])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    # Epsilon and test accuracy at evenly spaced steps. It is saved with the state.
-    marks = np.unique(np.linspace(0, plan.steps, 21, dtype=int)[1:]).tolist()
+    # Epsilon and test accuracy at each mark. It is saved with the state.
+    marks = marks_of(plan)
     curve = np.full((len(marks), 2), np.nan)
     if args.checkpoints:
         import orbax.checkpoint as ocp
@@ -108,6 +108,15 @@ def main() -> None:
     print(plan.report(state))
     if args.plot:
         plot(curve.tolist(), args.plot)
+
+
+def marks_of(plan: ox.PrivacyPlan, count: int = 20) -> list[int]:
+    """Evenly spaced steps, after which the run is measured and saved. The last is the run's last.
+
+    Each ends a cycle of the bands, since a run that resumes within a cycle must skip its rest.
+    """
+    cycles = np.ceil(np.linspace(0, plan.steps / plan.bands, count + 1)[1:]).astype(int)
+    return np.unique(np.minimum(cycles * plan.bands, plan.steps)).tolist()
 
 
 def plot(curve: Sequence[Sequence[float]], path: pathlib.Path) -> None:
@@ -142,12 +151,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--validate", action="store_true", help="measure on a part of the training set, for tuning"
     )
-    parser.add_argument(
-        "--checkpoints", type=pathlib.Path, help="save here, and resume from here; keep it secret"
-    )
+    parser.add_argument("--checkpoints", type=pathlib.Path, help="save here, and resume from here")
     parser.add_argument("--plot", type=pathlib.Path, help="draw accuracy against epsilon here")
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
-    parser.add_argument("--key", type=int, help="repeatable noise, which is then not private")
     return parser.parse_args()
 
 

@@ -78,6 +78,7 @@ class Training(NamedTuple):
     tx: optax.GradientTransformation
     grad: Callable[..., optax.Updates]
     batches: Callable[[optax.OptState], Iterable[Labelled | ox.Batch]]
+    report: Callable[[optax.OptState], str] | None = None
 
 
 def docstrings() -> Iterator[tuple[str, str]]:
@@ -157,6 +158,7 @@ def private(loss: Callable[..., jax.Array], train: Corpus, args: argparse.Namesp
         plan.optimizer(optax.adam(0.04)),
         plan.clipped_grad(loss),
         lambda state: plan.load(data, state, multiple_of=args.devices),
+        plan.report,
     )
 
 
@@ -185,7 +187,7 @@ def main() -> None:
         logits = model.apply(params, words, train=True, rngs={"dropout": key})
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    tx, grad, batches = (plain if args.epsilon is None else private)(loss, train, args)
+    tx, grad, batches, report = (plain if args.epsilon is None else private)(loss, train, args)
 
     @jax.jit
     def step(
@@ -201,6 +203,8 @@ def main() -> None:
         batch = jax.device_put(batch, NamedSharding(mesh, PartitionSpec("data")))
         params, state = jax.block_until_ready(step(params, state, batch, number))
     # No training loss is printed: in a private run it would be an exact figure of private text.
+    if report:
+        print(report(state))  # It raises if a step was refused, which several devices cannot do.
 
     @jax.jit
     def predict(params: optax.Params, words: Ragged) -> jax.Array:

@@ -27,13 +27,31 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def run_and_resume(run, tmp_path):
+    """The output of private_images.py, after a first process died past its first checkpoint."""
+
+    def die_once_saved(progress, text):
+        if any((tmp_path / "saved").iterdir()):
+            raise InterruptedError
+
+    def run_and_resume(*arguments):
+        arguments = "private_images.py", *arguments, "--checkpoints", tmp_path / "saved"
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+            patch.setattr("tqdm.tqdm.set_postfix_str", die_once_saved)
+            run(*arguments)
+        return run(*arguments)
+
+    return run_and_resume
+
+
 def accuracy(output):
     return float(re.search(r"after the last step: ([\d.]+)%", output)[1])
 
 
 @pytest.mark.slow
 def test_the_demo_learns_the_digits(run):
-    output = run("private_images.py", "--epochs", 20, "--key", 0)
+    output = run("private_images.py", "--epochs", 20)
     assert accuracy(output) > 85
     assert "epsilon = 2.99" in output
 
@@ -73,19 +91,19 @@ def test_the_scattering_example_learns_with_bands(run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
-def test_the_cnn_reads_idx_files_resumes_and_plots(run, tmp_path, monkeypatch):
+def test_a_run_with_bands_resumes_at_its_full_length(run_and_resume):
+    output = run_and_resume("--bands", 3, "--epochs", 2, "--noise-multiplier", 2)
+    assert "The run was resumed" in output
+    assert "12 steps on 1500 examples" in output
+    assert "shorter" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+def test_the_cnn_reads_idx_files_resumes_and_plots(run_and_resume, tmp_path):
     write_idx_files(tmp_path, 2048)
-    arguments = ["--data", tmp_path, "--epochs", 2, "--noise-multiplier", 2, "--key", 0]
-    arguments += ["--checkpoints", tmp_path / "saved", "--plot", tmp_path / "curve.png"]
-
-    def interrupt(progress, text):
-        if "epsilon" in text and (tmp_path / "saved" / "1").exists():
-            raise InterruptedError
-
-    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
-        patch.setattr("tqdm.tqdm.set_postfix_str", interrupt)
-        run("private_images.py", *arguments)
-    output = run("private_images.py", *arguments)
+    arguments = ["--data", tmp_path, "--epochs", 2, "--noise-multiplier", 2]
+    output = run_and_resume(*arguments, "--plot", tmp_path / "curve.png")
     assert "0/2" not in output
     assert "2 steps on 2048 examples" in output
     assert accuracy(output) == 100
