@@ -1,4 +1,4 @@
-"""What each part of a private run costs, from the check to the accountant."""
+"""What each part of a private run costs, from compiling to the accountant."""
 
 import argparse
 import functools
@@ -12,24 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import private_models
-from private_step import CLIP_NORM, NOISE, RATE, ours, plain, unchecked
+from private_step import CLIP_NORM, NOISE, RATE, ours, plain
 from private_workloads import BATCH_SIZES, Workload, workload
 from timing import hardware, time_in_turn
 
 import optix_ops as ox
 
 ROUNDS = 20
-
-
-def step() -> None:
-    work = workload("mlp")
-    for _ in range(5):
-        steps = {"plain": plain(work), "checked": ours(work), "unchecked": unchecked(work)}
-        seconds = time_in_turn({name: step.run for name, step in steps.items()}, ROUNDS, 0.1)
-        print(
-            f"The MLP over a plain step: {seconds['checked'] / seconds['plain']:.2f}x checked, "
-            f"{seconds['unchecked'] / seconds['plain']:.2f}x unchecked"
-        )
 
 
 def layers() -> None:
@@ -65,7 +54,7 @@ def run_of(
     batches = list(plan.load(work.batch, carry[1], **ids))
     steps = itertools.accumulate(batches, step, initial=carry)
     next(steps)
-    return steps.__next__, round(np.mean([batch.mask.sum() for batch in batches]))
+    return steps.__next__, round(np.mean([ox.reveal(batch.mask).sum() for batch in batches]))
 
 
 def plan_of(**sizes: int) -> ox.PrivacyPlan:
@@ -121,6 +110,16 @@ def loader() -> None:
         print(f"1024 rows of 784 floats from {size}: {1e3 * seconds:.1f} ms, {megabytes:.1f} MB")
 
 
+def state_after(plan: ox.PrivacyPlan, steps: int) -> optax.OptState:
+    """Of a model with one weight."""
+    tx, weight = plan.optimizer(optax.sgd(RATE)), jnp.zeros(())
+    grad = plan.clipped_grad(lambda w, x: jnp.mean(w * x))
+    step = jax.jit(lambda state, batch: tx.update(grad(weight, batch), state)[1])
+    state = tx.init(weight)
+    batches = plan.load(np.broadcast_to(np.float32(1), plan.num_examples), state)
+    return functools.reduce(step, batches[:steps], state)
+
+
 def accountant() -> None:
     for size, batch_size, epochs, epsilon in [
         (60_000, 2048, 40, 3),
@@ -138,7 +137,7 @@ def accountant() -> None:
             clip_norm=1,
         )
         calibrating = time.perf_counter() - start
-        state = plan.privatize().init(None)._replace(count=np.int32(plan.steps // 2))
+        state = state_after(plan, 100)
         start = time.perf_counter()
         plan.epsilon_spent(state)
         print(
@@ -148,7 +147,7 @@ def accountant() -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (step, layers, tables, bands, people, loader, accountant)}
+    parts = {f.__name__: f for f in (layers, tables, bands, people, loader, accountant)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     names = parser.parse_args().parts

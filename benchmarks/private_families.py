@@ -1,4 +1,4 @@
-"""The checked private step over the plain one, for each family of `private_models.py`."""
+"""The private step over the plain one, for each family of `private_models.py`."""
 
 import argparse
 import statistics

@@ -8,7 +8,7 @@ import runpy
 import jax
 import numpy as np
 import optax
-from private_step import ours, plain, unchecked
+from private_step import ours, plain
 from private_workloads import Workload
 from timing import hardware, time_in_turn
 
@@ -39,7 +39,7 @@ def main() -> None:
 
     tokens = jax.random.randint(jax.random.key(0), (args.batch_size, args.length + 1), 0, 50_000)
     work = Workload(loss, params, (tokens[:, :-1], tokens[:, 1:]))
-    steps = {"plain": plain(work), "optix_ops": ours(work), "ox.dpsgd": unchecked(work)}
+    steps = {"plain": plain(work), "optix_ops": ours(work)}
     seconds = time_in_turn({name: step.run for name, step in steps.items()}, rounds=7)
     for name, step in steps.items():
         print(

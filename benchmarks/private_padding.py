@@ -26,19 +26,19 @@ def main() -> None:
     )
     tx = plan.optimizer(optax.sgd(4.0, momentum=0.9))
     state = tx.init(work.params)
-    batches = plan.load((x, y), state)
+    batches = iter(plan.load((x, y), state))
 
     def stepper(batches: Iterator[object], microbatch_size: int | None) -> Callable[[], object]:
         grad = jax.jit(ox.clipped_grad(work.loss, plan.clip_norm, microbatch_size=microbatch_size))
         return lambda: grad(work.params, next(batches))
 
     print(hardware())
-    print(f"Batches of {size} on average are padded to {len(batches[0].mask)}")
+    print(f"Batches of {size} on average are padded to {len(next(batches).mask)}")
     rows = np.random.default_rng(0).permutation(len(x))[:size]
     for microbatch_size in (64, None):
         exact = ((x[rows], y[rows]) for _ in itertools.count())
-        rivals = {"exact": exact, "poisson": iter(batches)}
-        steps = {name: stepper(batches, microbatch_size) for name, batches in rivals.items()}
+        rivals = {"exact": exact, "poisson": batches}
+        steps = {name: stepper(source, microbatch_size) for name, source in rivals.items()}
         seconds = time_in_turn(steps, rounds=30)
         print(
             f"microbatch_size={microbatch_size}: {1e3 * seconds['poisson']:.0f} ms a gradient, "

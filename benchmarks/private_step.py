@@ -15,11 +15,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from private_workloads import MODELS, Workload, workload
+from private_workloads import Workload, workload
 from timing import hardware, time_in_turn
 
 import optix_ops as ox
 
+WORKLOADS = "mlp", "cnn", "encoder", "decoder"
 RATE, CLIP_NORM, NOISE = 0.01, 1.0, 1.0
 # The inputs and the labels, as they are or in an `ox.Batch`.
 Rows = tuple[jax.Array, jax.Array] | ox.Batch
@@ -40,7 +41,8 @@ def compiled(
 ) -> Step:
     """A training step that updates its own parameters in place.
 
-    Each run is a first step, on the workload's batch or on `batch_for(state)`.
+    Each run is a first step, on the workload's batch or on `batch_for(state)`. So a private one
+    repeats its noise, which suits a timing and no training.
     """
 
     def step(
@@ -69,7 +71,7 @@ def plain(work: Workload) -> Step:
 
 
 def ours(work: Workload, microbatch_size: int | None = None) -> Step:
-    """The checked step. Its batch is the whole workload, so that all rivals have the same rows."""
+    """A plan's step. Its batch is the whole workload, so that all rivals have the same rows."""
     size = len(work.batch[0])
     plan = ox.PrivacyPlan(
         num_examples=size,
@@ -82,11 +84,6 @@ def ours(work: Workload, microbatch_size: int | None = None) -> Step:
     grad = plan.clipped_grad(work.loss, microbatch_size=microbatch_size)
     tx = plan.optimizer(optax.sgd(RATE))
     return compiled(work, grad, tx, lambda state: plan.load(work.batch, state)[0])
-
-
-def unchecked(work: Workload) -> Step:
-    tx = ox.dpsgd(RATE, CLIP_NORM, NOISE, len(work.batch[0]))
-    return compiled(work, ox.clipped_grad(work.loss, CLIP_NORM), tx)
 
 
 def optax_contrib(work: Workload) -> Step:
@@ -118,7 +115,7 @@ def jax_privacy(work: Workload) -> Iterator[tuple[str, Step]]:
 def measure(name: str, peers: bool, rounds: int) -> dict[str, float]:
     """Prints one workload's table, and returns each library's time over the plain step's."""
     work = workload(name)
-    steps = {"plain": plain(work), "optix_ops": ours(work), "ox.dpsgd": unchecked(work)}
+    steps = {"plain": plain(work), "optix_ops": ours(work)}
     # The peers' gigabytes disturb the allocator and the caches, so they get turns of their own.
     seconds = time_in_turn({label: step.run for label, step in steps.items()}, rounds, 0.2)
     ratios = {label: seconds[label] / seconds["plain"] for label in steps}
@@ -157,7 +154,7 @@ def measure(name: str, peers: bool, rounds: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--no-peers", action="store_true", help="only the plain step and ours")
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--plot", type=pathlib.Path, help="draw the ratios here")
@@ -175,7 +172,7 @@ def plot(ratios: dict[str, dict[str, float]], path: pathlib.Path) -> None:
     panels = figure.subplots(1, len(ratios), sharey=True, squeeze=False)[0]
     for axes, (name, row) in zip(panels, ratios.items(), strict=True):
         row = {label.split(",")[0]: ratio for label, ratio in row.items() if label != "plain"}
-        colors = ["C0" if label in ("optix_ops", "ox.dpsgd") else "0.7" for label in row]
+        colors = ["C0" if label == "optix_ops" else "0.7" for label in row]
         bars = axes.barh(list(row), list(row.values()), color=colors)
         axes.bar_label(bars, fmt=lambda x: f" {x:.{2 * (x < 10)}f}x")
         axes.set(title=name, xticks=[], xlim=(0, 1.4 * max(row.values())))

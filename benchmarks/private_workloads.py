@@ -11,6 +11,22 @@ import optax
 VOCABULARY, WIDTH, HEADS = 8192, 256, 4
 
 
+class Tiny(nn.Module):
+    """The network of `make demo`, whose step is mostly fixed costs."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(10)(nn.tanh(nn.Dense(64)(x)))
+
+
+class Linear(nn.Module):
+    """The model on scattering features, whose step is mostly the reading of its data."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(10)(x)
+
+
 class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -64,8 +80,16 @@ class Workload(NamedTuple):
     batch: tuple[jax.Array, jax.Array]
 
 
-MODELS = {"mlp": MLP, "cnn": CNN, "encoder": Encoder, "decoder": Decoder}
-BATCH_SIZES = {"mlp": 256, "cnn": 256, "encoder": 64, "decoder": 32}
+MODELS = {
+    "tiny": Tiny,
+    "linear": Linear,
+    "mlp": MLP,
+    "cnn": CNN,
+    "encoder": Encoder,
+    "decoder": Decoder,
+}
+BATCH_SIZES = {"tiny": 250, "linear": 1024, "mlp": 256, "cnn": 256, "encoder": 64, "decoder": 32}
+INPUT_SHAPES = {"tiny": (64,), "linear": (3969,), "mlp": (784,), "cnn": (28, 28, 1)}
 
 
 def data(name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -76,7 +100,7 @@ def data(name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
     labels = rng.integers(10, size=size)
     if name == "encoder":
         return rng.integers(VOCABULARY, size=(size, 32)), labels
-    return rng.random((size, 784) if name == "mlp" else (size, 28, 28, 1), np.float32), labels
+    return rng.random((size, *INPUT_SHAPES[name]), np.float32), labels
 
 
 def workload(name: str, size: int | None = None) -> Workload:
