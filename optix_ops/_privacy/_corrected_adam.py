@@ -38,7 +38,9 @@ def _scale_by_corrected_adam(
     def direction(m: jax.Array, v: jax.Array) -> jax.Array:
         # A complex entry has that much noise in each of its two parts.
         noise = 2 * variance if jnp.iscomplexobj(m) else variance
-        return m / (jnp.sqrt(jnp.maximum(v.real - noise, floor * noise)) + eps)
+        scale = jnp.sqrt(jnp.maximum(v.real - noise, floor * noise)) + eps
+        # With no floor and an `eps` that underflows, an entry with no gradient would get 0 / 0.
+        return m / jnp.where(scale == 0, 1, scale)
 
     def update(
         updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None

@@ -19,6 +19,8 @@ _LIMIT_MULTIPLE = 8
 _CHANCES_OF_TRUNCATION = tuple(10.0**-digits for digits in (5, 6, 8, 10, 13, 16, 20))
 # How near a search comes to the least noise, as a share of it.
 _NOISE_PRECISION = 5e-4
+# Fine enough for the size of one release's loss, and done in a millisecond.
+_GUESSING_GRID = 1e-3
 
 
 class Exposure(Protocol):
@@ -67,13 +69,26 @@ def calibrate(goal: Goal) -> float:
 
 
 def rough_noise(goal: Goal) -> float:
-    """A little more than `calibrate` gives, in a fraction of its time."""
-    if (earlier := epsilon(goal.earlier, goal.delta, roughly=True)) >= goal.aim:
+    """A little more than `calibrate` gives, as a rule in a fraction of its time."""
+    if (earlier := epsilon(goal.earlier, goal.delta)) >= goal.aim:
         raise ValueError(
             f"PrivacyPlan: the releases in spent have an epsilon of {earlier:.4g} already, which "
             f"leaves nothing of epsilon={goal.epsilon!r}. That budget covers them too, so raise it."
         )
-    return _least_noise(goal, roughly=True, guess=1.0, stride=2.0)
+    # The coarse grid overstates them too. It serves only if that takes under half of what is left.
+    roughly = epsilon(goal.earlier, goal.delta, roughly=True) < (earlier + goal.aim) / 2
+    return _least_noise(goal, roughly=roughly, guess=_first_guess(goal), stride=2.0)
+
+
+def _first_guess(goal: Goal) -> float:
+    """Where to start, since with far too little noise the losses are wide and slow to add up.
+
+    Above a multiplier of 1, the standard deviation of the whole loss falls in proportion to the
+    noise, and epsilon is a few times that. From any power of two the search finds the same noise.
+    """
+    losses = goal.scheme.release(1.0).losses(_GUESSING_GRID).removed
+    deviation = math.sqrt(goal.times * losses.variance) * losses.grid
+    return 2.0 ** math.floor(math.log2(min(max(deviation / goal.epsilon, 1), _MOST_NOISE)))
 
 
 def _least_noise(goal: Goal, *, roughly: bool, guess: float, stride: float) -> float:

@@ -130,8 +130,10 @@ def _losses(release: Release, grid: float) -> Directions:
 def _beyond_the_tail(step: GaussianStep) -> float:
     """The chance that an example carries a pair of entries to where noise alone never gets.
 
-    It moves them by at most `1 / noise_multiplier` standard deviations, and their noise has a
-    radius above r with chance exp(-r^2 / 2). From a multiplier of 0.12 on it is below 2e-18.
+    It moves them by at most `1 / noise_multiplier` standard deviations, or twice that if it
+    `replaces`, and their noise has a radius above r with chance exp(-r^2 / 2). From a multiplier of
+    0.12 on it is below 2e-18 for the first kind.
     """
-    distance = largest_radius(step.noise_multiplier) - 1 / step.noise_multiplier
+    shift = (2 if step.replaces else 1) / step.noise_multiplier
+    distance = max(largest_radius(step.noise_multiplier) - shift, 0)
     return step.rate * math.exp(-(distance**2) / 2)

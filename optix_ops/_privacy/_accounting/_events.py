@@ -100,7 +100,12 @@ def _releases(
         case StepsOnPeople(event=part, count=times) if unit == "example":
             # Zeroing one row out does not zero out what its person adds. It changes that.
             for release, n in _releases(function, part, count * times, unit):
-                assert isinstance(release, GaussianStep)
+                if not isinstance(release, GaussianStep):
+                    raise ValueError(
+                        f"{function}: spent holds {event!r}, which protected people. Only for "
+                        "Gaussian steps is it known what that means for one of their rows. Make "
+                        "both plans with num_people."
+                    )
                 yield release._replace(replaces=True), n
             return
         case dp.NoOpDpEvent():

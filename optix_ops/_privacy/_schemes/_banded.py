@@ -110,10 +110,10 @@ class Banded(Poisson):
     ) -> tuple[Sequence[jax.Array], BandedMemory]:
         parts, memory = real_parts(fresh), jax.tree.map(jnp.asarray, memory)
         _check_shapes(memory.past_noise, parts)
+        memory = memory._replace(past_noise=list(map(_sharded_like, memory.past_noise, parts)))
         since = jnp.where(moment.is_first, moment.step, memory.correlated_since)
         c = memory.band_weights
-        taken_back = _weighted_past(memory, moment, since, parts)
-        noise = [(w - x) / c[0].astype(w.dtype) for w, x in zip(parts, taken_back, strict=True)]
+        noise = [x / c[0].astype(x.dtype) for x in _less_the_past(parts, memory, moment, since)]
 
         place = moment.step % (self.cycle - 1)
         encrypted = with_pads(moment.secret, moment.step, [_bits(z) for z in noise])
@@ -129,25 +129,35 @@ class Banded(Poisson):
         return joined_like(fresh, noise), BandedMemory(c, past_noise, since, seal)
 
 
-def _weighted_past(
-    memory: BandedMemory, moment: Moment, since: jax.Array, like: Sequence[jax.Array]
+def _less_the_past(
+    fresh: Sequence[jax.Array], memory: BandedMemory, moment: Moment, since: jax.Array
 ) -> list[jax.Array]:
-    """For each leaf, `c[1] z[t-1] + ... + c[b-1] z[t-b+1]`, without the steps before `since`."""
+    """For each leaf, `fresh - c[1] z[t-1] - ... - c[b-1] z[t-b+1]`, with no step before `since`."""
     places = len(memory.band_weights) - 1
 
-    def add_step(sums: list[jax.Array], age: jax.Array) -> tuple[list[jax.Array], None]:
+    def take_back(rests: list[jax.Array], age: jax.Array) -> tuple[list[jax.Array], None]:
         step = moment.step - age
         place = step % places
         stored = [jax.lax.dynamic_index_in_dim(x, place, keepdims=False) for x in memory.past_noise]
-        added = []
-        for total, bits in zip(sums, with_pads(moment.secret, step, stored), strict=True):
+        lessened = []
+        for rest, bits in zip(rests, with_pads(moment.secret, step, stored), strict=True):
             # What cannot be read comes out as any bits at all, even NaN.
-            z = jnp.where(step >= since, jax.lax.bitcast_convert_type(bits, total.dtype), 0)
-            added.append(total + memory.band_weights[age].astype(total.dtype) * z)
-        return added, None
+            z = jnp.where(step >= since, jax.lax.bitcast_convert_type(bits, rest.dtype), 0)
+            lessened.append(rest - memory.band_weights[age].astype(rest.dtype) * z)
+        return lessened, None
 
-    zeros = vary_with([jnp.zeros_like(x) for x in like], (memory, moment))
-    return jax.lax.scan(add_step, zeros, jnp.arange(1, places + 1, dtype=np.int32))[0]
+    # The zeros give the fresh noise the memory's sharding, which that of a small leaf lacks.
+    start = [
+        w + jnp.zeros_like(jax.lax.bitcast_convert_type(past[0], w.dtype))
+        for w, past in zip(fresh, memory.past_noise, strict=True)
+    ]
+    ages = jnp.arange(1, places + 1, dtype=np.int32)
+    return jax.lax.scan(take_back, vary_with(start, (memory, moment)), ages)[0]
+
+
+def _sharded_like(past: jax.Array, fresh: jax.Array) -> jax.Array:
+    """On explicit mesh axes, a memory that was restored as NumPy's must get its leaf's sharding."""
+    return past | jnp.zeros_like(_bits(fresh))[None]
 
 
 def _bits(x: jax.Array) -> jax.Array:
