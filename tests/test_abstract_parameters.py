@@ -25,7 +25,6 @@ OPTIMIZERS = {
     "privatize": lambda: ox.privatize(**PRIVATE, key=0),
     "dpsgd": lambda: ox.dpsgd(0.1, **PRIVATE, momentum=0.9, key=0),
     "dpadam": lambda: ox.dpadam(0.1, **PRIVATE, key=0),
-    "plan.privatize": lambda: plan().privatize(key=0),
     "plan.optimizer": lambda: plan().optimizer(plan().corrected_adam(0.1), key=0),
     "plan.optimizer with bands": lambda: plan(bands=3).optimizer(optax.adam(0.1), key=0),
 }
@@ -39,9 +38,11 @@ def test_the_state_is_that_of_real_parameters(name):
     )
 
 
-def test_each_init_draws_its_own_secret():
-    tx, params = plan().optimizer(optax.sgd(0.1)), jax.ShapeDtypeStruct((3,), np.float32)
-    assert not np.array_equal(tx.init(params).secret, tx.init(params).secret)
+def test_each_init_draws_its_own_run_id_or_key():
+    params = jax.ShapeDtypeStruct((3,), np.float32)
+    checked, unchecked = plan().optimizer(optax.sgd(0.1)), ox.privatize(**PRIVATE)
+    assert not np.array_equal(checked.init(params).run_id, checked.init(params).run_id)
+    assert not np.array_equal(unchecked.init(params).key, unchecked.init(params).key)
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

@@ -23,16 +23,25 @@ def decayed(**mask):
     return jax.eval_shape(tx.update, W, tx.init(W), W)
 
 
+def load(retry):
+    plan = ox.PrivacyPlan(
+        num_examples=4, batch_size=4, clip_norm=1, delta=1e-5, noise_multiplier=9, steps=1
+    )
+    return plan.load(W, plan.optimizer(ox.heavy_ball(1, 0)).init(W), retry=retry)
+
+
+CLIPPING = "loss_fn has_aux automatic check_loss"
 # Each function, with right arguments and then the names of those to get wrong.
 CALLS = [
-    (ox.clipped_grad, {"loss_fn": loss, "clip_norm": 1}, "loss_fn has_aux automatic"),
-    (ox.clipped_value_and_grad, {"loss_fn": loss, "clip_norm": 1}, "loss_fn has_aux automatic"),
+    (ox.clipped_grad, {"loss_fn": loss, "clip_norm": 1}, CLIPPING),
+    (ox.clipped_value_and_grad, {"loss_fn": loss, "clip_norm": 1}, CLIPPING),
     (ox.clipped_grad(loss, 1), {"params": W, "batch": W}, "key"),
     (
         ox.dpsgd,
         {"learning_rate": 1, "clip_norm": 1, "noise_multiplier": 1, "batch_size": 1},
         "nesterov",
     ),
+    (load, {}, "retry"),
     (ox.dgc_momentum, {"learning_rate": 1}, "nesterov"),
     (ox.scale_by_dgc, {}, "nesterov"),
     (decayed, {}, "weight_decay_mask"),

@@ -150,7 +150,8 @@ def normalized(x):
 
 def assert_examples_stay_apart(normalize):
     x = abs(normal(4, 3)) * np.float32([[1e4], [1], [1], [1]])
-    grad = ox.clipped_grad(lambda w, x: jnp.sum(normalize(x) @ w), 2.0)
+    # The check would refuse such a loss. Without it, the bound must hold all the same.
+    grad = ox.clipped_grad(lambda w, x: jnp.sum(normalize(x) @ w), 2.0, check_loss=False)
     assert_close(jax.jit(grad)(np.zeros(3, "f"), x), [sum(map(normalized, wide(x)))], 1e-6)
 
 

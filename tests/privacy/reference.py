@@ -1,9 +1,13 @@
-"""Clipping as its formula says it: a loop over examples, with norms and sums in NumPy float64."""
+"""Clipping and ChaCha as their formulas say them, in NumPy. Norms and sums are float64."""
+
+import types
+from unittest import mock
 
 import jax
 import numpy as np
 
 import optix_ops as ox
+from optix_ops._privacy._random import _keys
 
 # The margin for rounding takes up to 1e-5 off the gradient of a small layer.
 TOLERANCE = 2e-5
@@ -53,3 +57,28 @@ def check_against_loop(loss, params, batch, tolerance=TOLERANCE, **options):
     grad = ox.clipped_grad(loss, bound, **options)
     assert_close(jax.jit(grad)(params, batch), clipped_sum(gradients, bound), tolerance)
     return {name: leaf.way for name, leaf in grad.explain(params, batch).leaves.items()}
+
+
+def assert_independent(x, y):
+    for one, other in [(x, y), (x**2, y**2)]:
+        assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 4 / np.sqrt(x.size)
+
+
+def seeded_system(seed):
+    """Within this, the operating system's secrets follow from `seed`, and no run needs `key=`."""
+    source = types.SimpleNamespace(token_bytes=np.random.default_rng(seed).bytes)
+    return mock.patch.object(_keys, "secrets", source)
+
+
+def chacha8(key, *address):
+    """The blocks of a key of 8 words, as rows of 16. Each of the 4 last words may be a vector."""
+    start = np.broadcast_arrays(*np.frombuffer(b"expand 32-byte k", "<u4"), *key, *address)
+    start = np.array(start, np.uint32).reshape(16, -1)
+    x = start.copy()
+    for round_, column in np.ndindex(8, 4):
+        a, b, c, d = (4 * row + (column + row * (round_ % 2)) % 4 for row in range(4))
+        for p, q, r, bits in (a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7):
+            x[p] += x[q]
+            x[r] ^= x[p]
+            x[r] = x[r] << bits | x[r] >> (32 - bits)
+    return (x + start).T

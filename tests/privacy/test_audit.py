@@ -16,6 +16,9 @@ import pytest
 from scipy import stats
 
 import optix_ops as ox
+from optix_ops._privacy._schemes import _banded
+from optix_ops._privacy._schemes._poisson import Poisson
+from tests.privacy.reference import seeded_system
 
 RUNS, CONFIDENCE = 10_000, 0.99
 PLAN = ox.PrivacyPlan(
@@ -36,8 +39,11 @@ def loss(w, sizes, sign):
     return sign * jnp.sum((sizes[:, None] * np.ones((1, 16), "f")) @ w * DIRECTION[:1])
 
 
+TX = ox.privatize(1.0, PLAN.noise_multiplier, 1)
+
+
 def honest(state, *batch, mask):
-    return PLAN.privatize().update(PLAN.clipped_grad(loss)(W, *batch, mask=mask), state)
+    return TX.update(PLAN.clipped_grad(loss)(W, *batch, mask=mask), state)
 
 
 def half_the_noise(state, *batch, mask):
@@ -46,7 +52,7 @@ def half_the_noise(state, *batch, mask):
 
 
 def no_clipping(state, sizes, sign, mask):
-    return PLAN.privatize().update(ox.Clipped(jax.grad(loss)(W, sizes * mask, sign), 1.0), state)
+    return TX.update(ox.Clipped(jax.grad(loss)(W, sizes * mask, sign), 1.0), state)
 
 
 def noise_reused_between_steps(state, *batch, mask):
@@ -60,13 +66,15 @@ def one_noise_value_for_all_entries(state, *batch, mask):
 
 @functools.cache
 def runs(with_canary):
-    """The first state and the batches of each run."""
-    first = jax.device_get(PLAN.privatize(key=0).init(W))
-    states = [first._replace(key=np.uint32([with_canary, i])) for i in range(RUNS)]
-    batches = np.array([list(PLAN.batches(state, multiple_of=1)) for state in states])
-    indices, masks = batches[:, :, 0], batches[:, :, 1] == 1
-    masks &= with_canary | (indices != 1)
-    return jax.tree.map(lambda *xs: np.stack(xs), *states), SIZES[indices], masks
+    """The first state of each run of `privatize`, and the plan's samples for it."""
+    keys, secrets = np.random.default_rng(with_canary).integers(
+        2**32, size=(2, RUNS, 8), dtype="u4"
+    )
+    states = TX.init(W)._replace(count=np.zeros(RUNS, np.int32), key=keys)
+    scheme, masks = Poisson(2, 1, max_batch_size=2), np.zeros((RUNS, PLAN.steps, 2), bool)
+    for run, step in np.ndindex(RUNS, PLAN.steps):
+        masks[run, step, scheme.sample(secrets[run], secrets[run], step)] = True
+    return states, np.broadcast_to(SIZES * with_canary, masks.shape), masks
 
 
 def audited_epsilon(step):
@@ -96,92 +104,126 @@ def test_the_attack_exposes_a_planted_fault(step):
     assert audited_epsilon(step) > PLAN.epsilon
 
 
-# The checked run. Its plans sample everyone in a group, so one run's clipped sums serve all runs,
-# and only the secret varies. The attack knows when the canary takes part, and the noise's law.
+# The checked run. Its plans sample everyone in a group, so one run's clipped sum serves for many:
+# it is copied to each entry of a long leaf, and an entry stands for a run with noise of its own.
+# The attack knows when the canary takes part, and learns the law of what it sees from other runs.
 SETTINGS = {"clip_norm": 1.0, "delta": PLAN.delta, "noise_multiplier": 3.0}
 EXAMPLES = {"num_examples": 2, "batch_size": 2, "steps": 4}
 BANDS = {"num_examples": 4, "batch_size": 1, "steps": 16, "bands": 4}
 PEOPLE = {"num_people": 2, "rows_per_person": 3, "batch_size": 2, "steps": 4}
+ENTRIES = 2 * 5 * RUNS  # Half for the attack to learn from.
+GRAD = jax.jit(ox.clipped_grad(lambda w, sizes, sign: sign * jnp.sum(sizes * w), 1.0))
 
 
-def clipped_sums(plan, with_canary, signs, by_row):
-    """The sum of each step, when the first example or person is the canary."""
-    people = np.arange(8) // 4 if plan.num_people else None
-    sizes = (
-        SIZES[1]
-        * with_canary
-        * np.float32((np.arange(plan.num_examples) if people is None else people) == 0)
-    )
-    batches = plan.load(
-        sizes, plan.optimizer(optax.identity(), key=0).init(jnp.zeros(())), people=people
-    )
-    grad = jax.jit(ox.clipped_grad(lambda w, sizes, sign: sign * jnp.sum(sizes * w), 1.0))
-    sums = [
-        grad(jnp.zeros(()), batch.data.ravel(), sign, mask=batch.mask.ravel())
-        if by_row
-        else grad(jnp.zeros(()), batch, sign)
-        for batch, sign in zip(batches, signs, strict=True)
-    ]
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *sums)
+def by_example(batch, sign):
+    return GRAD(jnp.zeros(()), batch, sign)
 
 
-def audited_checked_run(settings, by_row=False, restarts=False):
-    """The claim, and the lower bound. With `restarts`, the state begins anew halfway."""
-    plan = ox.PrivacyPlan(**SETTINGS, **settings)
-    is_late = np.arange(plan.steps) >= plan.steps // 2
-    signs = np.float32(np.where(is_late & restarts, -1, 1))
-    sums = [clipped_sums(plan, with_canary, signs, by_row) for with_canary in (False, True)]
+def by_row(batch, sign):
+    data, mask = ox.reveal((batch.data, batch.mask))
+    value = GRAD(jnp.zeros(()), data.ravel(), sign, mask=mask.ravel()).value
+    return dataclasses.replace(by_example(batch, sign), value=value)
 
-    def observe(key, sums):
-        tx = plan.optimizer(optax.identity(), key=key)
 
-        def step(state, clipped):
-            update, state = tx.update(dataclasses.replace(clipped, receipt=state.next_tag), state)
-            return state, update * plan.batch_size
+class Attacked:
+    """A plan whose first example or person is the canary, or is zeroed out."""
 
-        if restarts:
-            halves = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), sums)
-            return jax.vmap(lambda half: jax.lax.scan(step, tx.init(jnp.zeros(())), half)[1])(
-                halves
-            ).ravel()
-        return jax.lax.scan(step, tx.init(jnp.zeros(())), sums)[1]
+    def __init__(self, settings, update, with_canary, grad):
+        self.plan, self.update, self.grad = ox.PrivacyPlan(**SETTINGS, **settings), update, grad
+        self.people = np.arange(8) // 4 if self.plan.num_people else None
+        owners = np.arange(self.plan.num_examples) if self.people is None else self.people
+        self.data, self.seen = SIZES[1] * with_canary * np.float32(owners == 0), []
 
-    many = jax.jit(jax.vmap(observe, (0, None)))
-    seen = [
-        np.asarray(many(jax.random.split(jax.random.key(i), 5 * RUNS), sums[i])) for i in (0, 1)
-    ]
-    # The best linear test for a shift in Gaussian noise, whose covariance is found from other runs.
-    others = np.asarray(many(jax.random.split(jax.random.key(2), 5 * RUNS), sums[0]))
-    shift = sums[1].value
-    weights = np.linalg.solve(np.cov(others.T) + 1e-3 * np.eye(plan.steps), shift)
-    print(f"Claim: {plan.epsilon:.2f}")
-    return plan.epsilon, audit(seen[1] @ weights, seen[0] @ weights)
+    def train(self, state, steps=None, sign=1.0):
+        for batch in self.plan.load(self.data, state, people=self.people)[:steps]:
+            clipped = self.grad(batch, sign)
+            copies = dataclasses.replace(clipped, value=jnp.full(ENTRIES, clipped.value))
+            update, state = self.update(copies, state)
+            self.seen.append(update)
+        return state
+
+
+def straight(run, state):
+    return run.train(state)
+
+
+def resumed(run, state):
+    return run.train(run.train(state, steps=7))
+
+
+def forked(run, state):
+    """The canary pulls one fork up and the other down, so noise that they shared would cancel."""
+    checkpoint = run.train(state, steps=run.plan.steps // 2)
+    run.train(checkpoint)
+    return run.train(checkpoint, sign=-1.0)
+
+
+def with_the_state_published(run, state):
+    state = run.train(state)
+    [past_noise] = state.noise_memory.past_noise
+    run.seen += list(np.nan_to_num(np.asarray(past_noise).view(np.float32)).clip(-10, 10))
+    return state
+
+
+def audited_checked_run(settings, program=straight, grad=by_example, key=None):
+    """The claim for the last state, and the lower bound."""
+    tx = ox.PrivacyPlan(**SETTINGS, **settings).optimizer(optax.identity(), key=key)
+    update, seen = jax.jit(tx.update), []
+    with seeded_system(0):
+        first = tx.init(jnp.zeros(ENTRIES))
+        for with_canary in False, True:
+            run = Attacked(settings, update, with_canary, grad)
+            claim = run.plan.epsilon_spent(program(run, first))
+            seen.append(np.split(np.array(run.seen, float), 2, axis=1))
+    (known_out, unknown_out), (known_in, unknown_in) = seen
+    # The best linear test for a shift in Gaussian noise.
+    covariance = np.cov(known_out) + 1e-3 * np.eye(len(known_out))
+    weights = np.linalg.solve(covariance, known_in.mean(1) - known_out.mean(1))
+    print(f"Claim: {claim:.2f}")
+    return claim, audit(weights @ unknown_in, weights @ unknown_out)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("settings", [EXAMPLES, BANDS, PEOPLE], ids=["examples", "bands", "people"])
-def test_the_attack_on_a_checked_run_comes_near_its_claim_and_stays_under_it(settings):
-    claimed, found = audited_checked_run(settings)
+@pytest.mark.parametrize(
+    ("settings", "program"),
+    [
+        (EXAMPLES | {"runs": 2}, forked),
+        (EXAMPLES, straight),
+        (PEOPLE, straight),
+        (BANDS, straight),
+        (BANDS, with_the_state_published),
+        (BANDS, resumed),
+        (BANDS | {"runs": 2}, forked),
+    ],
+    ids=["forks", "examples", "people", "bands", "published", "resumed", "banded forks"],
+)
+def test_the_attack_on_a_checked_run_comes_near_its_claim_and_stays_under_it(settings, program):
+    claimed, found = audited_checked_run(settings, program)
     assert 0.5 * claimed < found < claimed
 
 
 def test_the_attack_exposes_groups_in_the_wrong_order(monkeypatch):
-    sample = ox._privacy._sampling.Sampler.sample
-    monkeypatch.setattr(
-        ox._privacy._sampling.Sampler, "sample", lambda s, key, t: sample(s, key, t // 4)
-    )
+    sample = _banded.Banded.sample
+    monkeypatch.setattr(_banded.Banded, "sample", lambda *a: sample(*a[:-1], a[-1] // 4))
     claimed, found = audited_checked_run(BANDS)
     assert found > claimed
 
 
 @pytest.mark.slow
-def test_the_attack_exposes_buffers_that_are_reset_with_their_step():
-    claimed, found = audited_checked_run(BANDS, restarts=True)
+def test_the_attack_exposes_forks_that_share_their_noise():
+    claimed, found = audited_checked_run(EXAMPLES | {"runs": 2}, forked, key=0)
+    assert found > claimed
+
+
+@pytest.mark.slow
+def test_the_attack_exposes_past_noise_that_can_be_read(monkeypatch):
+    monkeypatch.setattr(_banded, "with_pads", lambda secret, step, words: words)
+    claimed, found = audited_checked_run(BANDS, with_the_state_published)
     assert found > claimed
 
 
 def test_the_attack_exposes_a_person_who_is_clipped_by_row():
-    claimed, found = audited_checked_run(PEOPLE, by_row=True)
+    claimed, found = audited_checked_run(PEOPLE, grad=by_row)
     assert found > claimed
 
 

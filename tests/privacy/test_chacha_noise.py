@@ -1,3 +1,5 @@
+import functools
+import hashlib
 import itertools
 
 import jax
@@ -10,11 +12,9 @@ from jax.sharding import PartitionSpec as P
 from scipy import stats
 
 import optix_ops as ox
-from optix_ops._privacy._gaussians import label_words
-from optix_ops._privacy._random import _box_muller, _chacha
-from optix_ops._privacy._random import _normal as _chacha_noise
+from optix_ops._privacy._random import _box_muller, _chacha, _cipher, _normal, _tiles
 from tests.privacy.checked import make_plan
-from tests.privacy.test_noise import assert_independent
+from tests.privacy.reference import assert_independent, chacha8, seeded_system
 
 SECRET = np.arange(1, 9, dtype=np.uint32) * np.uint32(0x9E3779B9)
 LARGE = 1 << 19
@@ -36,14 +36,14 @@ def test_chacha8_matches_the_published_vector():
     address = [np.array([0, 1], np.uint32), np.uint32(0), *words("1ada31d5cf688221")]
     block = _chacha.block([*_chacha.first_words(key), *address])
     np.testing.assert_array_equal(np.stack(block, 1).ravel(), stream)
+    np.testing.assert_array_equal(chacha8(key, *address).ravel(), stream)
 
 
-def by_formula(first, size, step, names):
+def by_formula(first, size, step, names, secret):
     """The noise of a leaf whose entries are numbered from `first`, in float64."""
     tile, row, side, within = np.unravel_index(np.arange(first, first + size), (2**26, 4, 2, 8))
-    label = label_words(names, 1)[0] | 1
-    address = np.uint32(64 * tile + within), np.uint32(0), np.uint32(step), label
-    block = np.stack(jax.jit(_chacha.block)([*_chacha.first_words(SECRET), *address]), 1)
+    label = np.frombuffer(hashlib.shake_256(repr(list(names)).encode()).digest(4), "<u4")[0] | 1
+    block = chacha8(secret, 64 * tile + within, 0, step, label)
     angle_word, *digits = block.reshape(size, 4, 4)[np.arange(size), row].T
     uniform = sum(digit * 2.0 ** (-32 * n) for n, digit in enumerate(digits, 1))
     angle = (np.int32(angle_word) // 256 + 0.5) * np.pi / 2**24
@@ -51,15 +51,15 @@ def by_formula(first, size, step, names):
     return np.sqrt(-2 * np.log(uniform)) * np.where(side, mirror * np.cos(angle), np.sin(angle))
 
 
-def assert_follows_the_formula(noise, first, names):
-    expected = by_formula(first, noise.size, 7, names)
+def assert_follows_the_formula(noise, first, names, step=7, secret=SECRET):
+    expected = by_formula(first, noise.size, step, names, secret)
     # A float32 near 1 has a coarse logarithm, so the smallest radii are less exact.
     assert np.all(abs(noise.ravel() - expected) < 2e-6 + 1e-7 / np.maximum(abs(expected), 2e-4))
 
 
 def draw(leaves, step=7, secret=SECRET, names=None, noise_multiplier=1.0):
     names = names or "abcdefg"[: len(leaves)]
-    return _chacha_noise.gaussian_like(secret, jnp.int32(step), leaves, names, noise_multiplier)
+    return _normal.gaussian_like(secret, jnp.int32(step), leaves, names, noise_multiplier)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def drawn():
 @pytest.fixture
 def patch(monkeypatch):
     """Replaces a function under the noise, with no trace kept from before or for later."""
-    traced = _chacha_noise._draw, _chacha_noise._Stream.rows
+    traced = _tiles.draw, _tiles._Stream.rows
     for function in traced:
         function.clear_cache()
     yield monkeypatch.setattr
@@ -123,8 +123,11 @@ def test_the_noise_is_standard_normal(drawn):
     assert stats.kstest(x, "norm").pvalue > 0.01
     assert stats.normaltest(x).pvalue > 0.01
     assert abs(x.var() - 1) < 4 * np.sqrt(2 / x.size)
-    assert stats.binomtest(np.sum(abs(x) > 4), x.size, 2 * stats.norm.sf(4)).pvalue > 0.01
-    for lag in 1, 8, 16, 32, 48, 64, 1024, x.size // 2:
+    for limit in 3, 4:
+        beyond = np.sum(abs(x) > limit)
+        assert stats.binomtest(beyond, x.size, 2 * stats.norm.sf(limit)).pvalue > 0.01
+    assert_independent(x[: 256 * 256], np.float64(drawn[1][4]))
+    for lag in 1, 2, 8, 16, 32, 48, 64, 1024, x.size // 2:
         assert_independent(x[lag:], x[:-lag])
         assert_independent(x[lag:] ** 2 - 1, x[:-lag] ** 2 - 1)
 
@@ -154,12 +157,13 @@ def test_the_noise_ends_where_the_accountant_takes_it_to(patch, multiplier, end)
     state = tx.init(params)
     z, _ = jax.jit(tx.update)(grad(params, plan.load(np.zeros(60), state)[0]), state)
     assert z.max() * plan.batch_size / multiplier / plan.clip_norm == pytest.approx(end, abs=1e-3)
-    assert _chacha_noise.largest_radius(multiplier) == pytest.approx(end, abs=1e-3)
+    assert _normal.largest_radius(multiplier) == pytest.approx(end, abs=1e-3)
 
 
 def test_a_second_block_gives_the_long_tail_its_further_digits():
     words, low = np.arange(14, dtype=np.uint32), np.uint32([195])
-    rows = np.array(_chacha_noise._Stream(words, 2).rows(low, np.uint32(0)))[..., 0]
+    kind = _tiles.Kind(sides=2, blocks=2, dtype=np.float32, make=None)
+    rows = np.array(_tiles._Stream(words, kind).rows(low, np.uint32(0)))[..., 0]
     blocks = _chacha.block([*words[:12], np.uint32([195, 203]), np.uint32(0), *words[12:]])
     np.testing.assert_array_equal(rows, np.hstack(np.array(blocks).T.reshape(2, 4, 4)))
     assert_follows_the_formula(draw([np.zeros(200, "f")], noise_multiplier=0.1)[0], 0, "a")
@@ -169,13 +173,30 @@ def test_no_two_entries_share_a_number_however_large_the_leaves_are():
     shapes = [(2**31,)] * 5 + [(3, 2**16, 2**16), (5,), (2**20, 2**13), (LARGE,)]
     leaves = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     spans = []
-    for place in _chacha_noise._places(leaves):
+    for place in _tiles._places(leaves):
         slabs = leaves[place.leaf].size // place.entries
         assert place.low + place.entries < 2**32
         spans += [((place.high + i << 32) + place.low, place.entries) for i in range(slabs)]
     spans.sort()
     assert all(a + length <= b for (a, length), (b, _) in itertools.pairwise(spans))
     assert sum(length for _, length in spans) == sum(x.size for x in leaves)
+
+
+def test_the_entries_of_a_leaf_beyond_32_bits_are_numbered_in_two_words():
+    def last_entry():  # XLA computes only this one.
+        words = _tiles._counters(jnp.zeros((3, 2**16, 2**15 + 1), bool))
+        return [word[-1, -1, -1] for word in words]
+
+    assert list(map(int, jax.jit(last_entry)())) == [2**31 + 2**16 - 1, 2]
+
+
+def test_each_word_of_an_encrypted_array_has_a_word_of_chacha_as_its_pad():
+    plain = [np.arange(300, dtype=np.uint32).reshape(3, 100), np.zeros(50, np.uint32)]
+    encrypted = _cipher.with_pads(SECRET, jnp.int32(7), plain)
+    tile, word, within = np.unravel_index(np.arange(350), (3, 16, 8))
+    pads = chacha8(SECRET, 128 * tile + within, 0, 7, 1)[np.arange(350), word]
+    found = np.concatenate([(x ^ y).ravel() for x, y in zip(encrypted, plain, strict=True)])
+    np.testing.assert_array_equal(found, pads)
 
 
 def test_through_the_optimizer_every_part_of_every_leaf_gets_noise_of_the_planned_size():
@@ -192,21 +213,84 @@ def test_through_the_optimizer_every_part_of_every_leaf_gets_noise_of_the_planne
         assert_independent(one, other)
 
 
+STANDARD = ox.privatize(2.0, 1.5, 3)  # 1.5 * 2.0 / 3 is 1.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def privatized(state, name="a", size=10_000, dtype=np.float32):
+    """The noise of a step of `privatize` on one leaf, and the next state."""
+    zeros = {name: ox.Clipped(jnp.zeros(size), 2.0, np.dtype(dtype))}
+    updates, state = STANDARD.update(zeros, state)
+    return updates[name], state
+
+
+def state_with(key):
+    return ox.privatize(2.0, 1.5, 3, key=key).init(None)
+
+
+def test_each_step_of_privatize_replaces_its_key_by_a_block_that_no_noise_uses():
+    """Going back from the stored key would take ChaCha's key from its output."""
+    with seeded_system(0):
+        state, history = STANDARD.init(None), []
+    key = np.frombuffer(np.random.default_rng(0).bytes(32), "<u4")
+    for count in 1, 2, 3:
+        noise, state = jax.device_get(privatized(state))
+        assert_follows_the_formula(noise, 0, "a", step=0, secret=key)
+        # The last word of the address is odd in all blocks of the noise.
+        key = chacha8(key, 0, 0, 0, 0)[0, :8]
+        assert [x.tolist() for x in jax.tree.leaves(state)] == [count, key.tolist()]
+        history.append(noise)
+    for earlier, step in itertools.product(history, range(3)):
+        assert_independent(earlier, by_formula(0, earlier.size, step, "a", key))
+
+
+@pytest.mark.parametrize("count", [0, 2**31 - 1])
+def test_a_count_that_is_reset_or_cannot_grow_does_not_repeat_the_noise(count):
+    first, state = privatized(state_with(0)._replace(count=jnp.int32(count)))
+    second, _ = privatized(state._replace(count=jnp.int32(count)))
+    assert_independent(np.asarray(first), np.asarray(second))
+
+
+def test_keys_that_differ_only_in_their_high_bits_differ():
+    assert_independent(*(np.asarray(privatized(state_with(key))[0]) for key in (5, 2**40 + 5)))
+
+
+def test_one_key_on_two_parts_of_a_model_gives_each_its_own_noise():
+    assert_independent(*(np.asarray(privatized(state_with(0), name)[0]) for name in "ab"))
+
+
+def test_bfloat16_noise_has_real_tails():
+    x = np.asarray(privatized(state_with(0), "a", 1 << 20, jnp.bfloat16)[0], np.float64)
+    assert len(np.unique(x)) > 2000
+    assert abs(x).max() > 4.3
+    assert x.std() == pytest.approx(1, abs=0.004)
+
+
+def test_no_seed_of_numpy_and_no_new_compilation_repeats_a_key():
+    keys = []
+    for _ in range(2):
+        np.random.seed(0)
+        init = ox.privatize(1.0, 1.0, 1).init
+        compiled = jax.jit(init)
+        keys += [tuple(f(None).key.tolist()) for f in (init, init, compiled, compiled)]
+    assert len(set(keys)) == 8
+
+
 @pytest.mark.parametrize(
     ("tx", "field"),
-    [(make_plan().optimizer(optax.identity()), "secret"), (ox.privatize(1.0, 1.0, 1), "key")],
+    [(make_plan().optimizer(optax.identity()), "run_id"), (ox.privatize(1.0, 1.0, 1), "key")],
 )
-def test_every_init_draws_a_secret_of_its_own_that_all_devices_share(tx, field):
+def test_every_init_draws_words_of_its_own_that_all_devices_share(tx, field):
     def init(params):
         return getattr(tx.init(params), field)
 
     mesh, params = jax.make_mesh((4,), ("data",), (AxisType.Auto,)), jnp.zeros((4, 3))
     on_shards = jax.shard_map(lambda p: init(p)[None], mesh=mesh, in_specs=P(), out_specs=P("data"))
-    secrets = [f(params) for f in (init, jax.jit(init)) for _ in range(2)]
-    secrets += list(jax.vmap(init)(params))
+    drawn = [f(params) for f in (init, jax.jit(init)) for _ in range(2)]
+    drawn += [*jax.vmap(init)(params), *jax.jit(jax.vmap(init))(params)]
     for compiled in jax.pmap(init), jax.jit(on_shards):
         for _ in range(2):
-            [secret] = np.unique(compiled(params), axis=0)
-            secrets.append(secret)
-    assert all(len(set(column)) == len(secrets) for column in np.transpose(secrets).tolist())
-    assert len(secrets[0]) == {"secret": 8, "key": 2}[field]
+            [shared] = np.unique(compiled(params), axis=0)
+            drawn.append(shared)
+    assert all(len(set(column)) == len(drawn) for column in np.transpose(drawn).tolist())
+    assert len(drawn[0]) == {"run_id": 4, "key": 8}[field]

@@ -128,6 +128,11 @@ def test_without_noise_dpadam_is_adam():
     )
 
 
+def test_without_noise_or_eps_dpadam_leaves_an_entry_with_no_gradient_alone():
+    tx = ox.dpadam(0.5, 5.0, 0.0, 1, eps=1e-60)
+    assert update(tx, np.float32([[0, 3]]), np.zeros(2, "f")) == pytest.approx([0, -0.5], rel=1e-5)
+
+
 @pytest.mark.parametrize("grads", [lambda: EXAMPLES, lambda: GRAD(PARAMS, EXAMPLES)])
 def test_multi_steps_raises(grads):
     with pytest.raises(ValueError, match="MultiSteps"):
@@ -196,3 +201,17 @@ def test_clipped_sums_cannot_reach_the_parameters_without_noise(tx):
 def test_bad_arguments(bad):
     with pytest.raises(ValueError, match=f"dpsgd: {next(iter(bad))}"):
         ox.dpsgd(0.1, **{"clip_norm": 1.0, "noise_multiplier": 1.0, "batch_size": 8} | bad)
+
+
+@pytest.mark.parametrize("key", [-1, 2**64, 1.5, "secret", True, np.zeros(3, np.uint32)])
+def test_bad_keys(key):
+    with pytest.raises((TypeError, ValueError), match=r"privatize: .*key must be"):
+        ox.privatize(1.0, 1.0, 1, key=key)
+
+
+@pytest.mark.parametrize("change", [lambda key: key[:2], lambda key: key.astype(np.float32)])
+def test_a_key_that_was_cut_or_cast_is_refused(change):
+    tx = ox.privatize(5.0, 1.0, 8)
+    state = tx.init(PARAMS)
+    with pytest.raises(ValueError, match="privatize: the state's key must be 8 words of uint32"):
+        tx.update(EXAMPLES, state._replace(key=change(state.key)), PARAMS)
