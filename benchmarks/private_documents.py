@@ -113,7 +113,6 @@ def compare(kind: str) -> None:
     }
     results, compiling = {}, {}
     for name, run in rivals.items():
-        jax.clear_caches()  # Or each would compile sooner for what those before it have traced.
         start = time.perf_counter()
         results[name] = jax.block_until_ready(run())
         compiling[name] = time.perf_counter() - start

@@ -76,8 +76,9 @@ def clipped_grad(
       automatic: scale every gradient to `clip_norm * g / (|g| + 0.01)` instead (Bu et al.,
         "Automatic Clipping", NeurIPS 2023), which leaves no bound to tune.
       check_loss: refuse a loss that mixes its examples, as BatchNorm or a contrastive loss does,
-        or that reads an array with a row for each example of the data set other than by indexing
-        it with the batch. `False` says that the loss means what it should on one example.
+        that counts the padding of a document, or that reads an array with a row for each example
+        of the data set other than by indexing it with the batch. `False` says that the loss means
+        what it should on one example.
 
     Example:
       >>> import jax.numpy as jnp, optix_ops as ox

@@ -119,6 +119,10 @@ def by_xlas_generator(x):
     return dropout(x, jax.random.key(0, impl="rbg"))
 
 
+def through_a_barrier(x):
+    return dropout(*jax.lax.optimization_barrier((x, jax.random.key(0))))
+
+
 def from_a_generator_that_the_loss_seeds(x):
     return dropout(x, Generator().next())
 
@@ -146,7 +150,7 @@ def each_of(*functions):
     return pytest.mark.parametrize("layer", functions, ids=lambda f: f.__name__)
 
 
-@each_of(in_a_checkpoint, drawn_again_by_custom_vjp)
+@each_of(in_a_checkpoint, drawn_again_by_custom_vjp, through_a_barrier)
 def test_the_backward_pass_sees_each_examples_own_mask(layer):
     check_own_draws(layer)
 
