@@ -3,11 +3,22 @@
 from unittest import mock
 
 import jax.numpy as jnp
+import optax
 import pytest
 
+import optix_ops as ox
 from optix_ops._clipping import _models
 from optix_ops._clipping._call import Call
 from optix_ops._clipping._loss_check import _walk, check_loss
+
+
+def load(data, people=None, **size):
+    """The first `Batch` of a run on `data`."""
+    plan = ox.PrivacyPlan(
+        noise_multiplier=1.0, batch_size=6, steps=2, delta=1e-8, clip_norm=1.0, **size
+    )
+    state = plan.optimizer(optax.sgd(0.1), key=0).init(jnp.zeros(()))
+    return plan.load(data, state, people=people)[0]
 
 
 def check(loss, params, batch, *args, key=None, **kwargs):

@@ -13,7 +13,7 @@ from jax import lax
 import optix_ops as ox
 from optix_ops import ragged
 from optix_ops._clipping._loss_check import _walk
-from tests.clipping.losses import assert_followed, check
+from tests.clipping.losses import assert_followed, check, load
 from tests.privacy.reference import normal
 
 N, T, D, C = 40, 5, 6, 4
@@ -32,13 +32,6 @@ DATA = {
 }
 CLASS_WEIGHTS = jnp.array([1.0, 5.0, 2.0, 0.5])
 entropy = optax.softmax_cross_entropy_with_integer_labels
-
-
-def load(data, people=None, **size):
-    plan = ox.PrivacyPlan(
-        noise_multiplier=1.0, batch_size=6, steps=2, delta=1e-8, clip_norm=1.0, **size
-    )
-    return plan.load(data, plan.optimizer(optax.sgd(0.1), key=0).init(PARAMS), people=people)[0]
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +100,11 @@ def mixup(p, b):
     return each(p, b | {"x": 0.7 * b["x"] + 0.3 * others}).mean()
 
 
+def random_negatives(p, b):
+    z = b["x"] @ p["square"]
+    return jnp.mean(z * z[jax.random.randint(KEY, (len(z),), 0, len(z))])  # gather
+
+
 def normalized_advantages(p, b):
     advantages = (b["r"] - b["r"].mean()) / (b["r"].std() + 1e-8)  # reduce_sum
     return jnp.mean(advantages * each(p, b))
@@ -148,6 +146,29 @@ def class_weights_by_formula(p, b):
 def class_weights_by_one_hot(p, b):
     weights = jax.nn.one_hot(b["y"], C) @ CLASS_WEIGHTS
     return weights @ each(p, b) / jnp.maximum(weights.sum(), 1)  # max
+
+
+def class_weights_from_counts(p, b):
+    weights = len(b["y"]) / jnp.bincount(b["y"], length=C)
+    return jnp.mean(weights[b["y"]] * each(p, b))  # gather
+
+
+def divided_by_class_counts(p, b):
+    return jnp.sum(each(p, b) / jnp.bincount(b["y"], length=C)[b["y"]])  # div
+
+
+def relative_error(p, b):
+    return jnp.sum((b["x"] @ p["square"] - b["x"]) ** 2) / jnp.sum(b["x"] * b["x"])  # div
+
+
+def convolution_over_the_batch(p, b):
+    h = lax.conv_general_dilated(b["x"].T[None], p["e"], (1,), "SAME")  # conv_general_dilated
+    return jnp.mean(h**2)
+
+
+def pooling_over_the_batch(p, b):
+    h = logits(p, b)
+    return lax.reduce_window(h, -jnp.inf, lax.max, (2, 2), (2, 2), "SAME").mean()  # reduce_window
 
 
 def sample_weights(p, b):
@@ -240,6 +261,8 @@ def means_of_classes(p, b):
         *(batch_norm, softmax_over_the_batch, dice, balance_of_experts, broadcast_by_mistake),
         *(scrambled_by_a_reshape, recurrence_over_the_batch, mixing_in_layers, mixing_in_a_branch),
         *(mixing_under_vmap, means_of_classes, contrastive_without_the_diagonal),
+        *(random_negatives, class_weights_from_counts, divided_by_class_counts, relative_error),
+        *(convolution_over_the_batch, pooling_over_the_batch),
     ]
 )
 def test_a_loss_that_mixes_is_refused_with_the_operation_and_its_line(loss):
@@ -307,6 +330,12 @@ def convolution(p, b):
     return lax.reduce_window(h, -jnp.inf, lax.max, (1, 1, 2), (1, 1, 2), "VALID")
 
 
+def windows_within_packed_rows(p, b):
+    h = lax.conv_general_dilated(b["sequence"].reshape(1, -1, D).mT, p["e"][..., :T], (T,), "VALID")
+    h = jnp.repeat(h, 2, 2)
+    return lax.reduce_window(h, -jnp.inf, lax.max, (1, 1, 2), (1, 1, 2), "VALID")
+
+
 @jax.custom_vjp
 def straight_through(x):
     return jnp.round(x)
@@ -357,6 +386,10 @@ OF_EACH = {
         *(gaussian, gradient_penalty, adversarial, until_all_are_small, own_keys, by_a_loop),
     )
 } | {
+    "packed windows": windows_within_packed_rows,
+    "squared norm": lambda p, b: jnp.linalg.norm(logits(p, b)) ** 2,
+    "diagonal weights": lambda p, b: each(p, b) @ jnp.diag(b["r"]) @ each(p, b),
+    "mixing switched off": lambda p, b: each(p, b).mean() + 0.0 * cox(p, b),
     "indexed by arange": lambda p, b: jnp.exp(logits(p, b)[arange(b), b["y"]]),
     "indexed by NumPy": lambda p, b: jnp.exp(logits(p, b)[np.arange(len(b["y"])), b["y"]]),
     "set by arange": lambda p, b: jnp.exp(logits(p, b).at[arange(b), b["y"]].set(-9.0)).sum(1),
@@ -434,6 +467,7 @@ WHOLE = {
     "mask by where": lambda p, b: weighted(each_token(p, b), jnp.where(b["tokens"] > 0, 1.0, 0.0)),
     "mask of labels": lambda p, b: weighted(each(p, b), b["y"] >= 0),
     "mask of lengths": lambda p, b: each_token(p, b).sum() / b["lengths"].sum(),
+    "mask by sign": lambda p, b: weighted(each(p, b), jnp.sign(jnp.abs(logits(p, b)).sum(1))),
     "where=": lambda p, b: each_token(p, b).mean(where=b["tokens"] > 0),
     "nanmean": lambda p, b: jnp.nanmean(each(p, b) - b["r"]),
     "average": lambda p, b: jnp.average(each_token(p, b), weights=b["mask"]),

@@ -10,6 +10,7 @@ done to them mixes the examples, with two exceptions:
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,25 +94,45 @@ def _add(step: Step) -> Marks:
 @_rule(
     """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf
     erf_inv erfc exp exp2 expm1 igamma igammac lgamma log log1p log2 logistic nextafter
-    one_minus_square polygamma regularized_incomplete_beta rsqrt sin sinh sqrt square tan tanh
+    one_minus_square polygamma regularized_incomplete_beta rsqrt sin sinh tan tanh
     zeta"""
 )
 def _curve(step: Step) -> Marks:
     return curved(joined(step.marks)) | WEIGHT
 
 
+def _root(step: Step) -> list[Entries]:
+    return [Entries(_curve(step), squared=step.marks[0] | WEIGHT)]
+
+
+RULES["sqrt"] = _root
+
+
+@_rule("square")
+def _square(step: Step) -> Marks:
+    root = step.inputs[0]
+    return _curve(step) if root.squared is None else root.squared
+
+
 @_rule("integer_pow pow")
 def _power(step: Step) -> Marks:
-    base = step.marks[0]
     exponent = step.eqn.params["y"] if len(step.inputs) == 1 else step.inputs[1].values
-    if exponent is not None and np.all(exponent == 1):
-        return base
-    return _inverse(base) if exponent is not None and np.all(exponent == -1) else _curve(step)
+    if np.all(exponent == 1):
+        return step.marks[0]
+    if np.all(exponent == 2):
+        return _square(step)
+    return _inverse(step.marks[0]) if np.all(exponent == -1) else _curve(step)
+
+
+@_rule("sign")
+def _sign(step: Step) -> Marks:
+    """`sign(abs(x))` is a mask, whatever `x` is."""
+    return _bound(step) & ~NO_MASK
 
 
 @_rule(
     """abs and ceil clamp floor max min not or rem round shift_left shift_right_arithmetic
-    shift_right_logical sign xor"""
+    shift_right_logical xor"""
 )
 def _bound(step: Step) -> Marks:
     """Functions that leave a mask a mask, and a count a count."""
@@ -168,6 +189,8 @@ def _multiply(step: Step) -> Marks:
     a, b = step.marks
     if step.on_integers and _any_has_several_rows(step).any():
         return joined([a, b])
+    if step.eqn.invars[0] is step.eqn.invars[1]:
+        return _square(step)
     for mean, count in (a, b), (b, a):
         is_plain_count = is_count(count) & ~has(count, PER_COUNT | SCALED)
         if not step.result_shape and has(mean, PER_COUNT) and has(mean, ROWS) and is_plain_count:
@@ -178,10 +201,10 @@ def _multiply(step: Step) -> Marks:
 def _product(a: Entries, b: Entries) -> Marks:
     """As `multiplied`, but an entry that is multiplied by a known zero comes from no row."""
     marks = multiplied(a.marks, b.marks)
-    for factor in a, b:
-        if factor.values is not None and _may_part_rows(factor.values, marks):
-            check_size(factor.values.shape, marks.shape)
-            marks = np.where(factor.values == 0, NOTHING, marks)
+    for values in a.values, b.values:
+        if values is not None and (values.size == 1 or _may_part_rows(values, marks)):
+            check_size(values.shape, marks.shape)
+            marks = np.where(values == 0, marks & TABLE, marks)  # Zero times NaN is NaN.
     return marks
 
 
@@ -305,13 +328,35 @@ def _top(step: Step) -> Marks:
     return marks if step.on_integers else curved(marks)
 
 
+class _Window(NamedTuple):
+    """How a pooling or a convolution slides along one axis."""
+
+    width: int
+    stride: int
+    padding: tuple[int, int]
+    array_dilation: int
+    dilation: int
+
+    def summed(self, marks: Marks, axis: int, count: int) -> Marks:
+        """The marks of the sums over each of `count` windows."""
+        if not rows_change(marks, [axis]):
+            return summed(marks, [axis])
+        check_size([marks.size // marks.shape[axis] * count * self.width])
+        starts = self.stride * np.arange(count) - self.padding[0]
+        places = starts[:, None] + self.dilation * np.arange(self.width)
+        source, rest = np.divmod(places, self.array_dilation)
+        is_real = (rest == 0) & (source >= 0) & (source < marks.shape[axis])
+        taken = marks.take(source, axis, mode="clip")
+        taken = np.where(placed(is_real, [axis, axis + 1], taken.ndim), taken, NOTHING)
+        return np.bitwise_or.reduce(taken, axis + 1)
+
+
 @_rule("reduce_window_sum reduce_window_max reduce_window_min")
 def _pool(step: Step) -> Marks:
-    windows = zip(
-        step.eqn.params["window_dimensions"], step.shapes[0], step.result_shape, strict=True
-    )
-    axes = [axis for axis, (width, old, new) in enumerate(windows) if width > 1 or old != new]
-    marks = _within_rows(step.marks[0], axes)
+    params, marks = step.eqn.params, step.marks[0]
+    names = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
+    for axis, window in enumerate(map(_Window, *(params[name] for name in names))):
+        marks = window.summed(marks, axis, step.result_shape[axis])
     return marks if step.eqn.primitive.name == "reduce_window_sum" else curved(marks)
 
 
@@ -390,12 +435,19 @@ def _ragged_dot(step: Step) -> Marks:
 
 @_rule("conv_general_dilated")
 def _convolve(step: Step) -> Marks:
-    (images, kernel), numbers = step.marks, step.eqn.params["dimension_numbers"]
-    if step.eqn.params["batch_group_count"] > 1:
+    """Flax takes the rows of a matrix for the places of one image, so windows are followed."""
+    (images, kernel), params = step.marks, step.eqn.params
+    numbers = params["dimension_numbers"]
+    if params["batch_group_count"] > 1:
         raise CannotTell
-    each_image = _within_rows(images, numbers.lhs_spec[1:]).reshape(-1)
-    marks = multiplied(each_image, _within_rows(kernel, range(kernel.ndim)).reshape(-1))
-    return placed(marks, numbers.out_spec[:1], images.ndim)
+    # The axes are now the images, their features, and their places.
+    marks = _within_rows(images.transpose(numbers.lhs_spec), [1])
+    widths = [step.shapes[1][axis] for axis in numbers.rhs_spec[2:]]
+    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
+    for axis, window in enumerate(map(_Window, widths, *(params[name] for name in names)), 2):
+        marks = window.summed(marks, axis, step.result_shape[numbers.out_spec[axis]])
+    marks = multiplied(marks, _within_rows(kernel, range(kernel.ndim)))
+    return placed(marks, numbers.out_spec, images.ndim)
 
 
 def without_rule(step: Step) -> list[Entries]:

@@ -21,8 +21,10 @@ from optix_ops._clipping._loss_check._marks import (
     MIXED,
     MOST_ENTRIES,
     NOTHING,
+    PER_COUNT,
     ROWS,
     TABLE,
+    WEIGHT,
     CannotTell,
     Compact,
     Entries,
@@ -32,10 +34,13 @@ from optix_ops._clipping._loss_check._marks import (
     check_size,
     compact,
     curved,
+    flag,
+    has,
     has_several_rows,
     is_float,
     joined,
     lost,
+    mixed_where,
     multiplied,
     overall,
     rows_change,
@@ -178,9 +183,12 @@ def _read(step: Step, places: _Places) -> Entries:
     values = None
     if array.values is not None and not places.unknown and math.prod(places.shape) <= MOST_ENTRIES:
         values = np.where(places.is_inside, array.values[places.coordinates(array.values)], np.nan)
+    # A count that each row looks up is a weight, as in `1 / bincount(y)[y]` or `(1 / counts)[y]`.
+    is_by_row = has(places.marks, ROWS)
     if step.on_integers and has_several_rows(taken).any():
-        return Entries(joined([taken, places.marks]), values)
-    return Entries(multiplied(taken, places.marks), values)
+        return Entries(joined([taken, places.marks, flag(WEIGHT, is_by_row)]), values)
+    is_weight = is_by_row & has(taken, PER_COUNT) & ~has(taken, ROWS)
+    return Entries(mixed_where(multiplied(taken, places.marks), is_weight), values)
 
 
 def _looked_up(marks: Marks, places: _Places) -> Marks:
@@ -212,6 +220,8 @@ def _write(step: Step, places: _Places, part: Entries) -> Entries:
     if _are_offsets(places.marks) or rows_change(array.marks, places.unknown):
         raise CannotTell
     written = multiplied(part.marks, places.marks)
+    if not shape:  # As NNX counts its keys, with `count.at[...].set(count + 1)`.
+        return Entries(summed(written).reshape(()) | (NOTHING if overwrites else array.marks))
     # Along an axis that is not known, any place may get any entry. Along one that is written whole
     # with the same marks, all places get the same.
     full = [

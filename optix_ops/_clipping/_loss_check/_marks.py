@@ -87,11 +87,19 @@ class History(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """What is known of one array. `values` is `None` if none of its numbers is."""
+    """What is known of one array.
+
+    Attributes:
+      marks: those of its entries.
+      values: its numbers, or `None` if none of them is known.
+      history: where it got its marks.
+      squared: if it is a square root, the marks of its square. So `norm(errors) ** 2` is a sum.
+    """
 
     marks: Marks
     values: Values | None = None
     history: History = History()
+    squared: Marks | None = None
 
     @property
     def is_known(self) -> bool:

@@ -10,8 +10,8 @@ _OF_WEIGHTS = (
 )
 _OF_THE_REST = (
     "Write it as a sum or a mean of one term for each example: use GroupNorm or LayerNorm for "
-    "BatchNorm, take statistics from public data, take no root or logarithm of the mean, and put "
-    "what is compared into one example."
+    "BatchNorm, take statistics from public data, take no root or logarithm of the mean, give "
+    "max and softmax an axis other than the batch's, and put what is compared into one example."
 )
 
 

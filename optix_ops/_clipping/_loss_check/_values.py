@@ -4,14 +4,15 @@ They tell `logits[arange(B), y]`, which keeps each row, from `logits[(arange(B) 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from optix_ops._checks import is_traced
-from optix_ops._clipping._loss_check._layout import placed
+from optix_ops._clipping._loss_check._layout import placed, values_or_nan
 from optix_ops._clipping._loss_check._marks import (
     MOST_ENTRIES,
     NOTHING,
@@ -29,7 +30,7 @@ from optix_ops._clipping._loss_check._marks import (
 from optix_ops._documents import fits_numpy
 
 # A constant below this guards a division, as in `count + 1e-8`, and weighs nothing.
-_LARGEST_EPS = 1e-2
+_LARGEST_EPS = 1e-4
 # A constant of more entries than this is a weight and no index, and is left on its device.
 _MOST_READ = 1 << 16
 
@@ -101,12 +102,31 @@ def of_constant(constant: object) -> Entries:
     return Entries(uniform(mark, len(shape)), values)
 
 
+def with_made_up_draws(
+    call: core.JaxprEqn, inputs: Sequence[Entries], results: list[Entries]
+) -> list[Entries]:
+    """The results of a call. Those of `random.randint` get numbers that it could have drawn.
+
+    A right loss is right whatever is drawn, and `z[randint(key, (B,), 0, B)]` shows itself.
+    """
+    if call.params.get("name") != "_randint" or not all(x.is_known for x in inputs[1:]):
+        return results
+    [_, low, high], [result], shape = inputs, results, shape_of(call.outvars[0])
+    if math.prod(shape) > _MOST_READ:
+        return results
+    low_values, high_values = np.asarray(low.values), np.asarray(high.values)
+    shares = np.random.default_rng(0).random(shape)
+    return [result._replace(values=np.floor(low_values + shares * (high_values - low_values)))]
+
+
 def computed(step: Step) -> Values | None:
     """The numbers in the result of arithmetic, if those of all its inputs are known."""
-    if not all(x.is_known for x in step.inputs):
-        return None
     name, params, result = step.eqn.primitive.name, step.eqn.params, step.eqn.outvars[0]
-    inputs = [np.asarray(x.values) for x in step.inputs]
+    # A known choice keeps what is known of its cases, such as the zeros of `diag(w)`.
+    has_case = name == "select_n" and any(x.values is not None for x in step.inputs[1:])
+    if not all(x.is_known for x in (step.inputs[:1] if has_case else step.inputs)):
+        return None
+    inputs = [values_or_nan(x) for x in step.inputs]
     dtype = getattr(result.aval, "dtype", None)
     if name == "iota":
         shape, axis = shape_of(result), params["dimension"]
@@ -127,8 +147,10 @@ def computed(step: Step) -> Values | None:
             values = np.flip(_RUNNING[name].accumulate(terms, axis), turned)
         else:
             return None
-        values = np.asarray(values != 0 if dtype == np.bool_ else values, np.float64)
-        if is_float(result) or dtype == np.bool_:
+        values = np.asarray(values, np.float64)
+        if dtype == np.bool_:
+            return np.where(np.isnan(values), np.nan, values != 0)
+        if is_float(result):
             return values
         limits = jnp.iinfo(dtype)  # Beyond them, an integer would wrap around.
         return np.where((limits.min <= values) & (values <= limits.max), np.trunc(values), np.nan)

@@ -78,7 +78,8 @@ class Walk:
         inside = dataclasses.replace(self, around=(*self.around, eqn)) if self.explains else self
         try:
             if _jaxpr.kind_of_call(eqn):
-                return inside.program(_jaxpr.body(eqn), inputs)
+                results = inside.program(_jaxpr.body(eqn), inputs)
+                return _values.with_made_up_draws(eqn, inputs, results)
             if eqn.primitive.name in ("scan", "while"):
                 return inside._loop(eqn, inputs)
             is_choice = eqn.primitive.name == "cond"
@@ -96,7 +97,9 @@ class Walk:
             return [Entries(uniform(NOTHING, len(shape))) for shape in shapes]
         rule = _RULES.get(eqn.primitive.name, _arithmetic.without_rule)
         return [
-            Entries(compact(x.marks), None if x.values is None else compact(x.values))
+            x._replace(
+                marks=compact(x.marks), values=x.values if x.values is None else compact(x.values)
+            )
             for x in rule(Step(eqn, inputs, self.size))
         ]
 
