@@ -69,9 +69,9 @@ class Diagnosis:
             lines.append(f"The batch's {name} {_RELATIONS[relation]}.")
         if "neither" in (self.loss, self.gradient):
             lines.append(
-                "So private training follows another loss than plain training. Look for a division "
-                "by a sum over the batch, as in sum(w * l) / sum(w), for BatchNorm, and for "
-                "examples that are compared. Divide by a public constant instead."
+                "So private training follows another loss than plain training. That is expected if "
+                "it divides by a count of tokens: each example then has its own mean. Otherwise "
+                "look for sum(w * l) / sum(w), for BatchNorm, and for examples that are compared."
             )
         return "\n".join(lines)
 

@@ -602,6 +602,7 @@ READS = {
     "beside the batch": lambda p, b, x: each(p, b).mean() + jnp.mean(jnp.tanh(x @ p["w"])),
     "centred, then indexed": lambda p, b, x: jnp.mean((x - x.mean(0)[None])[b["id"]] @ p["w"]),
     "columns indexed": lambda p, b, x: jnp.mean(x[:, b["y"]]) * p["w"].sum(),
+    "at a place of the model's": lambda p, b, x: jnp.mean(x[p["w"].argmax()] @ p["w"]),
     "at random": lambda p, b, x: jnp.mean(x[jax.random.randint(KEY, (3,), 0, N)] @ p["w"]),
     "as a mask": lambda p, b, x: jnp.where(x.max() > 1, each(p, b), 0).mean(),
 }
@@ -637,6 +638,13 @@ def test_the_data_set_is_found_wherever_it_comes_from(batch):
     for loss, kwargs in (closed, {}), (jax.jit(closed), {}), (READS["its mean"], {"x": DATA["x"]}):
         with pytest.raises(ValueError, match="each example of the data set"):
             check(loss, PARAMS, batch, **kwargs)
+
+
+def test_the_labels_of_the_data_set_beside_a_batch_are_refused():
+    batch = load(DATA["x"], num_examples=N)
+    grad = ox.clipped_grad(lambda w, x, y: jnp.mean(((x @ w)[:, 0] - y) ** 2), 1.0)
+    with pytest.raises(ValueError, match=r"float32\[40\].* in sub at .*plan\.load\(\(x, y\)"):
+        jax.eval_shape(grad, PARAMS["w"], batch, DATA["r"])
 
 
 def test_a_parameter_may_have_a_row_for_each_example(batch):

@@ -1,18 +1,94 @@
 """The safeguards of the bound on an example."""
 
 BY_FILE = {
-    "_clipping/_batch.py": [
-        (
-            "the checksum covers the data",
-            "if self.covers_data else ()",
-            "if False else ()",
-            "a_wrong_gradient_raises",
-        ),
+    "_clipping/_rows.py": [
+        ("the checksum covers the data", "jax.tree.leaves(own):", "[]:", "a_wrong_gradient_raises"),
         (
             "the checksum covers the mask",
             "_weighted_sums(self.mask, 1), self.mask",
             "np.uint32(0), self.mask",
             "a_wrong_gradient_raises",
+        ),
+    ],
+    "_clipping/_batch.py": [
+        ("a batch's data is Private", "conceal(self._rows.data)", "self._rows.data", "each_use_is"),
+        ("a batch's mask is Private", "return Private(np.broad", "return (np.broad", "each_use_is"),
+    ],
+    "_clipping/_clipped_grad.py": [
+        ("losses and aux are Private", "conceal((losses, aux))", "losses, aux", "each_use_is"),
+        ("norms are Private", "else Private(norms)", "else norms", "each_use_is"),
+    ],
+    "_clipping/_call.py": [
+        (
+            "no Private reaches the loss",
+            "check_public(function, params=model,",
+            "dict(params=model,",
+            "the_data_cannot_go_around",
+        )
+    ],
+    "_clipping/_over_examples.py": [
+        (
+            "the loss is checked",
+            "check_loss(self.function, call, self.has_aux)",
+            "pass",
+            "the_check_is_on_unless",
+        )
+    ],
+    "_clipping/_loss_check/_check.py": [
+        ("a table is refused", "if mark & TABLE:", "if False:", "the_data_set_is_found"),
+        (
+            "labels beside the batch are refused",
+            "        _check_loss_of_one_example(function, call, has_aux, tables)\n",
+            "",
+            "the_labels_of_the_data_set",
+        ),
+        (
+            "an argument may be a table",
+            "if is_exempt else walk.shared(x)",
+            "",
+            "the_data_set_is_found",
+        ),
+    ],
+    "_clipping/_loss_check/_walk.py": [
+        (
+            "a closure may hold a table",
+            "map(self.shared, program.consts)",
+            "map(_values.of_constant, program.consts)",
+            "the_data_set_is_found",
+        )
+    ],
+    "_clipping/_loss_check/_indexing.py": [
+        (
+            "only the batch may index a table",
+            " and overall(places.marks) & (ROWS | LOST):",
+            ":",
+            "a_loss_that_reads_the_whole",
+        ),
+        (
+            "a table's rows stay apart until it is indexed",
+            " & (marks & TABLE != TABLE)",
+            "",
+            "a_loss_that_reads_the_whole",
+        ),
+    ],
+    "_clipping/_loss_check/_marks.py": [
+        (
+            "a curve of a sum mixes",
+            "has_several_rows(marks) | depends_on_count)",
+            "depends_on_count)",
+            "a_loss_that_mixes_is",
+        ),
+        (
+            "a product of rows mixes",
+            "return mixed_where(both, has(a, ROWS) & has(b, ROWS) & has_several_rows(both))",
+            "return both",
+            "a_loss_that_mixes_is",
+        ),
+        (
+            "a sum of weights is no count",
+            "WEIGHT | GIVEN | MIXED)",
+            "MIXED)",
+            "a_loss_that_mixes_is",
         ),
     ],
     "_clipping/_bounds.py": [
@@ -21,14 +97,6 @@ BY_FILE = {
             "_SLACK = 1 + 2.0**-21",
             "_SLACK = 1",
             "the_rounding_of_the_weight",
-        )
-    ],
-    "_clipping/_masks.py": [
-        (
-            "padding needs a mask",
-            "            _miss_the_mask(function, size, padded_size)",
-            "            pass",
-            "a_padded_batch_without",
         )
     ],
     "_clipping/_microbatches.py": [
