@@ -31,6 +31,10 @@ from optix_ops._optimizers._decayed_adagrad import (
 )
 from optix_ops._optimizers._heavy_ball import heavy_ball
 from optix_ops._privacy._audit import audit
+from optix_ops._privacy._audit_one_run import audit_one_run
+from optix_ops._privacy._budget._budget import Budget
+from optix_ops._privacy._budget._mean import NoisyMean
+from optix_ops._privacy._budget._statement import Statement
 from optix_ops._privacy._plan import PrivacyPlan
 from optix_ops._privacy._run._refusal import RefusedError
 from optix_ops._privacy._transforms import PrivatizeState, dpadam, dpsgd, privatize
@@ -42,6 +46,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "Batch",
+    "Budget",
     "Clipped",
     "ClippedGrad",
     "DGCState",
@@ -50,13 +55,16 @@ __all__ = [
     "Explanation",
     "LocalStepsState",
     "LocalStepsTraffic",
+    "NoisyMean",
     "PrivacyPlan",
     "Private",
     "PrivatizeState",
     "RefusedError",
     "ScaleByDecayedAdagradState",
+    "Statement",
     "WeightNormed",
     "audit",
+    "audit_one_run",
     "clipped_grad",
     "clipped_value_and_grad",
     "decayed_adagrad",

@@ -1,10 +1,33 @@
 """The mark that a sum of clipped gradients carries."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import NoReturn
 
 import jax
 import numpy as np
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Readings:
+    """The sums of a plan's metrics over some rows, with no noise yet.
+
+    Attributes:
+      sums: one for each of the `gauges`.
+      bound_mark: the number of rows times the `mark_of` the bound that they were clipped to.
+      gauges: what was read, as `_clipping/_gauges.py` has it.
+    """
+
+    sums: jax.Array
+    bound_mark: jax.Array
+    gauges: Hashable = dataclasses.field(metadata={"static": True})
+
+
+def mark_of(bound: jax.Array | float) -> jax.Array:
+    """A word that tells bounds apart. Its low bits vary too, so that no multiple loses them all."""
+    bits = jax.lax.bitcast_convert_type(jax.numpy.asarray(bound, np.float32), np.uint32)
+    return bits ^ (bits >> 16) ^ (bits >> 23)
 
 
 @jax.tree_util.register_dataclass
@@ -20,12 +43,14 @@ class Receipt:
       origin: a checksum of all sums of the call that made this leaf. Leaves of two calls differ in
         it. It is never computed if the optimizer can see that all leaves hold the same array.
       leaf: the leaf's number in that call.
+      readings: in a plan with metrics or an adaptive bound.
     """
 
     message: jax.Array
     rows: jax.Array
     origin: jax.Array
     leaf: int = dataclasses.field(metadata={"static": True})
+    readings: Readings | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +64,8 @@ class Clipped:
 
     Attributes:
       value: the sum, in at least float32.
-      bound: the most that one example adds to the whole tree, in L2 norm.
+      bound: the most that one example adds to the whole tree, in L2 norm. It is infinite for an
+        adaptive bound, which only the plan's optimizer can know.
       dtype: the parameter's dtype, which the noised result gets. By default that of `value`.
       leaves: how many leaves were clipped together, so that two trees merged into one are not
         taken to share a bound.

@@ -45,7 +45,8 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
     spent. The secret that old private states held is dropped: delete the old file, or keep it as
     secret as the data. The state of `optax.chain(plan.privatize(), inner)`, `dpsgd` or `dpadam`
     may become that of `plan.optimizer(inner)`, on your word that it took the plan's batches.
-    Anything stored that has no place in `like`, or the reverse, is an error.
+    Anything stored that has no place in `like`, or the reverse, is an error, but for the last
+    metrics and an adaptive bound, which a run may take up or drop.
 
     Args:
       stored: the checkpoint, restored with no target, as by `flax.serialization.msgpack_restore`
@@ -65,7 +66,7 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
     found, wanted = _flattened(stored), _flattened(like)
     for place in _places_of(tuple(CHECKED_FIELDS), wanted):
         old, new = _take(found, place), _below(wanted, place)
-        found |= _at(place, _to_checked(old, new))
+        found |= _at(place, _with_extras_of(new, _to_checked(old, new)))
     for place in _places_of(_OLD_PRIVATIZE, found):
         if (*place, "key") in wanted:
             count = _take(found, place)["count",]
@@ -126,6 +127,13 @@ def _to_checked(old: _Flat, like: _Flat) -> _Flat:
     state = CheckedState(**fields, noise_memory=(), released={}, inner=()).sealed()  # type: ignore[arg-type]
     memory = _blank_memory(old, _below(like, ("noise_memory",)), state.private_steps)
     return _flattened(state) | _at(("noise_memory",), memory) | _at(("inner",), inner)
+
+
+def _with_extras_of(like: _Flat, state: _Flat) -> _Flat:
+    """A run may take up metrics or an adaptive bound, or drop them."""
+    held = _take(state, ("released",))
+    extras = {path: held.get(path, x) for path, x in _below(like, ("released",)).items()}
+    return state | _at(("released",), extras)
 
 
 def _fields_of_checked(old: _Flat, planned: Terms) -> dict[str, np.ndarray]:

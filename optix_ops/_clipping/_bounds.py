@@ -60,6 +60,10 @@ class Bounds:
             return functools.reduce(jnp.hypot, self.values)
         return math.hypot(*self.values)
 
+    def scaled_to(self, total: jax.Array) -> "Bounds":
+        """These bounds in the same proportions, with another total."""
+        return dataclasses.replace(self, values=[total * (x / self.total) for x in self.values])
+
     def group_sizes(self, tree: PyTree) -> list[int]:
         """How many leaves of `tree` fall under each bound."""
         try:
@@ -84,11 +88,15 @@ def clipped_sums(
     mask: jax.Array,
     automatic: bool = False,
     onto: Sequence[jax.Array] | None = None,
-) -> list[jax.Array]:
-    """For each leaf, `onto` plus the clipped gradients that are finite and not masked out."""
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Each example's norm; and for each leaf, `onto` plus the clipped gradients.
+
+    An example that is masked out adds nothing. Nor does one that is not finite, whose norm is inf.
+    """
     weighs = [jax.tree_util.Partial(_normalize if automatic else _clip, x) for x in bounds]
     starts = None if onto is None else grouped(onto, group_sizes)
-    return jax.tree.leaves(weighted_sums(grouped(gradients, group_sizes), weighs, mask, starts))
+    norms, sums = weighted_sums(grouped(gradients, group_sizes), weighs, mask, starts)
+    return functools.reduce(jnp.hypot, norms), jax.tree.leaves(sums)
 
 
 def _clip(bound: jax.Array, length: jax.Array, scale: jax.Array) -> jax.Array:

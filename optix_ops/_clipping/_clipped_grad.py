@@ -1,7 +1,8 @@
 """Sums of per-example gradients, each clipped."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict
 
 import jax
@@ -10,12 +11,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optix_ops._checks import check_flag, check_function, check_integer, is_traced, warn
-from optix_ops._clipped import Clipped, Receipt
+from optix_ops._clipped import Clipped, Readings, Receipt, mark_of
 from optix_ops._clipping import _diagnose, _models
 from optix_ops._clipping._batch import Batch
 from optix_ops._clipping._bounds import Bounds, clipped_sums
 from optix_ops._clipping._call import Call, LossFn
 from optix_ops._clipping._explain import Explanation, complaint_of_built_leaves
+from optix_ops._clipping._gauges import Gauges
 from optix_ops._clipping._microbatches import Sums
 from optix_ops._clipping._over_examples import OverExamples
 from optix_ops._clipping._private import Private, conceal
@@ -127,6 +129,11 @@ class ClippedGrad:
     _microbatch_size: int | None
     _automatic: bool
     _check_loss: bool
+    # A plan's: what to read of each example, and how to find an adaptive bound in a state.
+    _gauges: Gauges | None = None
+    _bound_in: Callable[[PyTree], jax.Array] | None = None
+    # The total bound that `at` has found.
+    _adapted: jax.Array | None = None
     # The warning of built leaves, once it has been given. No result depends on it.
     _complaints: list[str] = dataclasses.field(default_factory=list, repr=False)
 
@@ -157,18 +164,24 @@ class ClippedGrad:
         group_sizes = self._bounds.group_sizes(call.weights)
 
         def clip(
-            gradients: Sequence[Gradients], mask: jax.Array, onto: Sums | None
-        ) -> tuple[None, Sums]:
+            adapted: jax.Array | None,
+            gradients: Sequence[Gradients],
+            mask: jax.Array,
+            onto: Sums | None,
+        ) -> tuple[jax.Array | None, Sums]:
             self._warn_of_built_leaves(call, gradients)
-            bounds, automatic = self._bounds.values, self._automatic
-            return None, clipped_sums(gradients, bounds, group_sizes, mask, automatic, onto)
+            bounds, automatic = self._bounds_at(adapted).values, self._automatic
+            norms, sums = clipped_sums(gradients, bounds, group_sizes, mask, automatic, onto)
+            return norms if self._gauges else None, sums
 
-        losses, aux, _, sums = self._checked.run(call, clip)
+        losses, aux, norms, sums = self._checked.run(
+            call, jax.tree_util.Partial(clip, self._adapted)
+        )
         weights, structure = jax.tree.flatten(call.weights)
-        bound = float(self._bounds.total)
+        bound = float(self._bounds.total) if self._adapted is None else math.inf
         receipts: Sequence[Receipt | None] = [None] * len(sums)
         if call.message is not None:
-            receipts = _receipts(call.message, sums)
+            receipts = _receipts(call.message, sums, self._readings(call, losses, aux, norms))
             losses, aux = conceal((losses, aux))
         marked = (
             Clipped(total, bound, jnp.result_type(weight), len(weights), receipt)
@@ -178,6 +191,15 @@ class ClippedGrad:
         if self._with_value:
             return ((losses, aux) if self._has_aux else losses), grads
         return (grads, aux) if self._has_aux else grads
+
+    def at(self, state: PyTree) -> "ClippedGrad":
+        """This function with the bound that `state` has reached, in a plan with `clip_quantile`.
+
+        Call it at each step, under `jax.jit` too. Any other gradient function stays as it is.
+        """
+        if self._bound_in is None:
+            return self
+        return dataclasses.replace(self, _adapted=self._bound_in(state))
 
     def norms(
         self,
@@ -207,7 +229,7 @@ class ClippedGrad:
     ) -> _diagnose.Diagnosis:
         """Prints what clipping does to this batch, and returns it. This is not private."""
         call = self._parse(params, batch, args, kwargs, mask, key)
-        diagnosis = _diagnose.diagnose(self._over_examples, self._bounds, call)
+        diagnosis = _diagnose.diagnose(self._over_examples, self._bounds_at(self._adapted), call)
         print(diagnosis)
         return diagnosis
 
@@ -230,6 +252,19 @@ class ClippedGrad:
 
         jax.eval_shape(lambda: self._over_examples.run(call, look, has_sums=False))
         return Explanation.of(_paths(call), seen, self._over_examples.at_once(call))
+
+    def _readings(
+        self, call: Call, losses: jax.Array, aux: PyTree, norms: jax.Array
+    ) -> Readings | None:
+        if not self._gauges or call.message is None:
+            return None
+        name, mask, rows = self._bounds.function, call.mask, call.examples.rows
+        bound = self._bounds.total if self._adapted is None else self._adapted
+        sums = self._gauges.sums(name, losses, aux, norms, bound, mask, rows)
+        return Readings(sums, call.message[ROW_COUNT] * mark_of(bound), self._gauges)
+
+    def _bounds_at(self, adapted: jax.Array | None) -> Bounds:
+        return self._bounds if adapted is None else self._bounds.scaled_to(adapted)
 
     def _warn_of_built_leaves(self, call: Call, gradients: Sequence[Gradients]) -> None:
         examples = self._over_examples.at_once(call)
@@ -262,10 +297,19 @@ class ClippedGrad:
         return Call.parse(name, self._loss_fn, parts, batch, args, kwargs, mask, key)
 
 
-def _receipts(message: jax.Array, sums: Sequence[jax.Array]) -> list[Receipt]:
+def for_a_plan(
+    grad: ClippedGrad, gauges: Gauges, bound_in: Callable[[PyTree], jax.Array] | None
+) -> ClippedGrad:
+    """`grad`, with readings in its receipts, and with an `at` that calls `bound_in`."""
+    return dataclasses.replace(grad, _gauges=gauges, _bound_in=bound_in)
+
+
+def _receipts(
+    message: jax.Array, sums: Sequence[jax.Array], readings: Readings | None
+) -> list[Receipt]:
     rows = message[ROW_COUNT].astype(np.float32)
     origin = sum(map(_sum_of_bits, sums[1:]), _sum_of_bits(sums[0]))
-    return [Receipt(message, rows, origin, leaf) for leaf in range(len(sums))]
+    return [Receipt(message, rows, origin, leaf, readings) for leaf in range(len(sums))]
 
 
 @jax.jit  # Traced once for all leaves of a shape.

@@ -161,7 +161,7 @@ def _measure(
     groups = zip(grouped(by_leaf, group_sizes), bounds, strict=True)
     is_above = jnp.stack([together(norms) > bound for norms, bound in groups]).any(0)
     unweighted = jax.tree_util.Partial(lambda length, scale: scale)
-    [sums] = _per_example.weighted_sums([gradients], [unweighted], mask, onto and [onto])
+    [sums] = _per_example.weighted_sums([gradients], [unweighted], mask, onto and [onto]).totals
     return _Measures(norm, is_above & jnp.isfinite(norm), jnp.isfinite(norm), is_used), sums
 
 

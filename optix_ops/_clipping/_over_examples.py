@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from optix_ops._clipping import _people, _stacks
 from optix_ops._clipping._call import Call, Examples, Shared
@@ -50,24 +51,24 @@ class OverExamples:
 
         The steps, from the outside in: `with_auto_axes` takes the batch off an explicit mesh,
         `_on_batch` makes it local and checks the loss, `_in_pieces` cuts it, and `_on_piece`
-        differentiates.
+        differentiates. If `reduce` needs arrays of its own, make it a `jax.tree_util.Partial`.
         """
         sums_like = call.shared.weights if has_sums else []
-        on_batch = functools.partial(self._on_batch, call, reduce, sums_like)
-        arrays = call.shared, call.examples, call.mask
+        on_batch = functools.partial(self._on_batch, call, sums_like)
+        as_a_tree = reduce if isinstance(reduce, Partial) else Partial(reduce)
+        arrays = as_a_tree, call.shared, call.examples, call.mask
         (losses, aux, by_row), sums = with_auto_axes(on_batch, arrays, call.examples, sums_like)
         return Results(losses, aux, by_row, sums)
 
     def _on_batch(
         self,
         call: Call,
-        reduce: Reduce,
         sums_like: Sums,
-        arrays: tuple[Shared, Examples, jax.Array],
+        arrays: tuple[Reduce, Shared, Examples, jax.Array],
     ) -> tuple[PyTree, Sums]:
-        """`arrays` are those of `call`, as they are inside `with_auto_axes`."""
+        """`arrays` are those of `reduce` and `call`, as they are inside `with_auto_axes`."""
         # Or shard_map would sum a replicated parameter's gradient before it is clipped.
-        shared, examples, mask = vary_with(arrays)
+        reduce, shared, examples, mask = vary_with(arrays)
         call = dataclasses.replace(call, shared=shared, examples=examples, mask=mask)
         results = self._in_pieces(call, reduce, sums_like)
         # Last, since a loss that draws from a global generator can be traced only once.

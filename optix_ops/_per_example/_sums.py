@@ -33,8 +33,8 @@ def weighted_sums(
     weighs: Sequence[Weigh],
     mask: jax.Array,
     onto: Sequence[Sequence[jax.Array]] | None = None,
-) -> list[list[jax.Array]]:
-    """For each leaf of each group, `onto + sum_i weight_i * g_i`, in at least float32.
+) -> Results:
+    """For each leaf of each group, `onto + sum_i weight_i * g_i` in at least float32; and `norms`.
 
     An example's weight in a group is what that group's `weigh` gives for a norm that is no less
     than the true one. An example adds exactly zero if it is masked out, or not finite in any group.
@@ -42,8 +42,8 @@ def weighted_sums(
     packed = list(map(Group, groups))
     ontos: Sequence[Sequence[jax.Array] | None] = onto or [None for _ in groups]
     starts = [group.starts(arrays) for group, arrays in zip(packed, ontos, strict=True)]
-    totals = _weigh_and_add([group.holders for group in packed], weighs, mask, starts).totals
-    return list(map(Group.unpacked, packed, totals, ontos))
+    results = _weigh_and_add([group.holders for group in packed], weighs, mask, starts)
+    return results._replace(totals=list(map(Group.unpacked, packed, results.totals, ontos)))
 
 
 @jax.jit

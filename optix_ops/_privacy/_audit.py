@@ -42,7 +42,8 @@ def audit(
     """
     check_number("audit", "delta", delta, at_least=0, below=1)
     check_number("audit", "confidence", confidence, above=0, below=1)
-    inside, outside = _sorted("scores_in", scores_in), _sorted("scores_out", scores_out)
+    inside = np.sort(parse_scores("audit", "scores_in", scores_in, each="run"))
+    outside = np.sort(parse_scores("audit", "scores_out", scores_out, each="run"))
     thresholds, error = np.union1d(inside, outside), (1 - float(confidence)) / 2
     false_negative = _highest_rates(np.searchsorted(inside, thresholds), len(inside), error)
     positives = len(outside) - np.searchsorted(outside, thresholds)
@@ -68,18 +69,18 @@ def _highest_rates(counts: NDArray[np.intp], runs: int, error: float) -> NDArray
     return np.append(bounds, 1)[np.searchsorted(fixed, counts)]
 
 
-def _sorted(name: str, scores: ArrayLike) -> NDArray[np.float64]:
+def parse_scores(function: str, name: str, scores: ArrayLike, each: str) -> NDArray[np.float64]:
     array = np.asarray(scores)
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise TypeError(f"audit: {name} must be real numbers, got the dtype {array.dtype}.")
+        raise TypeError(f"{function}: {name} must be real numbers, got the dtype {array.dtype}.")
     if array.ndim != 1 or array.size == 0:
         raise ValueError(
-            f"audit: {name} must hold one score for each run, and not be empty, got shape "
+            f"{function}: {name} must hold one score for each {each}, and not be empty, got shape "
             f"{array.shape}."
         )
     if np.isnan(array).any():
         raise ValueError(
-            f"audit: {name} is NaN for run {np.isnan(array).argmax()}. Leaving such runs out would "
-            "bias the bound, so give them a score, such as -inf."
+            f"{function}: {name} is NaN for {each} {np.isnan(array).argmax()}. Leaving those out "
+            "would bias the bound, so give them a score, such as -inf."
         )
-    return np.sort(array.astype(np.float64))
+    return array.astype(np.float64)

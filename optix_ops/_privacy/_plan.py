@@ -3,9 +3,12 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Unpack
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike
@@ -19,19 +22,23 @@ from optix_ops._clipping._clipped_grad import (
     Options,
     clipped_grad,
     clipped_value_and_grad,
+    for_a_plan,
 )
 from optix_ops._privacy._accounting import _epsilon, _events
+from optix_ops._privacy._budget._budget import Budget, room_for
 from optix_ops._privacy._corrected_adam import corrected_adam
 from optix_ops._privacy._counting._tally import Count, Tally
 from optix_ops._privacy._loading._ids import Ids
 from optix_ops._privacy._loading._load import load
 from optix_ops._privacy._random._keys import KeyLike, key_data
+from optix_ops._privacy._report import report
 from optix_ops._privacy._run import _progress
+from optix_ops._privacy._run._find_state import array_in
+from optix_ops._privacy._run._metrics import BOUND, METRICS, Extras
 from optix_ops._privacy._run._optimizer import CheckedOptimizer
 from optix_ops._privacy._run._progress import Progress
 from optix_ops._privacy._run._state import Terms
 from optix_ops._privacy._settings import check_delta, parse_settings
-from optix_ops._privacy._statement import report
 from optix_ops._trees import PyTree
 
 if TYPE_CHECKING:
@@ -67,6 +74,15 @@ class PrivacyPlan:
       num_people: in place of `num_examples`, to protect all the rows of each person together.
       rows_per_person: with `num_people`, the most rows that a sampled person gives to a step. The
         mean of their gradients is clipped as one.
+      metrics: a range for each number whose noisy mean every step releases, under the same epsilon,
+        as in `{"loss": (0, 5)}`. "loss" is the loss, and other names are keys of its `aux`.
+      metrics_share: the share of a step's release that goes to `metrics` and `clip_quantile`. The
+        gradient's noise grows by about half of it.
+      clip_quantile: makes the bound follow this quantile of the examples' norms, from `clip_norm`
+        on. The gradient is then `grad.at(state)`.
+      budget: a `Budget` to charge each run to. It then decides what there is room for, and
+        `epsilon` is this plan's own. It takes the place of `spent`.
+      name: what the budget's statement calls this plan's runs.
 
     Example:
       >>> import jax.numpy as jnp, optax, optix_ops as ox
@@ -100,6 +116,11 @@ class PrivacyPlan:
         num_people: int | None = None,
         rows_per_person: int | None = None,
         runs: int = 1,
+        metrics: Mapping[str, tuple[float, float]] | None = None,
+        metrics_share: float = 0.02,
+        clip_quantile: float | None = None,
+        budget: Budget | None = None,
+        name: str | None = None,
     ) -> None:
         self._bounds, self._clip_norm = Bounds.parse(_NAME, clip_norm), copy.deepcopy(clip_norm)
         self._settings = parse_settings(
@@ -115,8 +136,10 @@ class PrivacyPlan:
             noise_multiplier=noise_multiplier,
             bands=bands,
             spent=spent,
+            extras=Extras.parse(metrics, metrics_share, clip_quantile),
         )
-        self._tally = Tally(self._settings.steps, self._settings.room)
+        room = room_for(self._settings, float(self._bounds.total), budget, name)
+        self._tally = Tally(self._settings.steps, room)
 
     @property
     def noise_multiplier(self) -> float:
@@ -135,7 +158,7 @@ class PrivacyPlan:
 
     @property
     def epsilon(self) -> float:
-        """What all the room spends. It is never above the budget that was asked for."""
+        """What all the room spends: no more than was asked for, unless a `Budget` paid for more."""
         return self._settings.epsilon(self._count(None).cycles)
 
     @property
@@ -183,6 +206,12 @@ class PrivacyPlan:
         """The events of earlier releases."""
         return self._settings.spent
 
+    @property
+    def metrics_noise(self) -> dict[str, float]:
+        """The standard deviation of the noise in each metric, for one step."""
+        extras, noise = self._settings.extras, self.noise_multiplier / self.batch_size
+        return {x.name: x.radius * extras.gauge_noise * noise for x in extras.gauges.metrics}
+
     def __repr__(self) -> str:
         names = ["num_people", "rows_per_person"] if self.num_people else ["num_examples"]
         names += ["batch_size", "clip_norm", "delta", "noise_multiplier", "steps"]
@@ -217,18 +246,19 @@ class PrivacyPlan:
             self._settings.terms,
             dataclasses.replace(self._bounds, function=name),
             self._settings.scheme,
+            self._settings.extras,
             self.steps,
             None if key is None else key_data(name, key),
         )
         return optax.GradientTransformationExtraArgs(checked.init, checked.update)
 
     def clipped_grad(self, loss_fn: LossFn, **options: Unpack[Options]) -> ClippedGrad:
-        """`optix_ops.clipped_grad` with this plan's bound."""
-        return clipped_grad(loss_fn, self._clip_norm, **options)
+        """`optix_ops.clipped_grad` with this plan's bound and metrics."""
+        return self._own(clipped_grad(loss_fn, self._clip_norm, **options))
 
     def clipped_value_and_grad(self, loss_fn: LossFn, **options: Unpack[Options]) -> ClippedGrad:
-        """`optix_ops.clipped_value_and_grad` with this plan's bound."""
-        return clipped_value_and_grad(loss_fn, self._clip_norm, **options)
+        """`optix_ops.clipped_value_and_grad` with this plan's bound and metrics."""
+        return self._own(clipped_value_and_grad(loss_fn, self._clip_norm, **options))
 
     def load(
         self,
@@ -276,10 +306,29 @@ class PrivacyPlan:
         floor: float = 0.01,
     ) -> optax.GradientTransformation:
         """The Adam of `dpadam`, corrected for this plan's noise: an `inner` for `optimizer`."""
-        deviation = self.noise_multiplier * self._bounds.total / self.batch_size
-        variance = deviation**2 * self._settings.scheme.variance(self.steps)
-        name = f"{_NAME}.corrected_adam"
+        extras, name = self._settings.extras, f"{_NAME}.corrected_adam"
+        multiplier = self.noise_multiplier * extras.gradient_noise
+        deviation = multiplier * self._bounds.total / self.batch_size
+        fixed = deviation**2 * self._settings.scheme.variance(self.steps)
+        variance = None if extras.quantile else fixed
         return corrected_adam(name, variance, learning_rate, b1, b2, eps, floor)
+
+    def metrics(self, state: PyTree) -> dict[str, jax.Array]:
+        """The noisy mean of each metric in the last step of `state`. It works under `jax.jit`.
+
+        Each example's number is clipped to its range, and one that is NaN counts as the middle. The
+        mean may lie outside the range, so that an average over steps is unbiased. Before the first
+        step it is the middle.
+        """
+        found = _progress.released(f"{_NAME}.metrics", state, METRICS, "metrics")
+        return {name: array_in(found[name]) for name in found}
+
+    def current_clip_norm(self, state: PyTree) -> PyTree:
+        """The bound for the next step, in the tree of `clip_norm`. It works under `jax.jit`."""
+        if not self._settings.extras.quantile:
+            return self.clip_norm
+        bounds = self._bounds.scaled_to(_adaptive_bound(f"{_NAME}.current_clip_norm", state))
+        return jax.tree.unflatten(bounds.structure, bounds.values)
 
     def epsilon_spent(self, state: PyTree, *, delta: float | None = None) -> float:
         """Epsilon for `spent`, the steps of `state`, and those of other runs and forks.
@@ -319,7 +368,12 @@ class PrivacyPlan:
         With no state, or with one of a run that it has not loaded, that is for the whole plan.
         """
         progress = self._read(f"{_NAME}.report", state)
-        return report(self._settings, self._count(progress), progress, float(self._bounds.total))
+        bound, has_ledger = float(self._bounds.total), self._tally.room.is_budget
+        return report(self._settings, self._count(progress), progress, bound, has_ledger)
+
+    def _own(self, grad: ClippedGrad) -> ClippedGrad:
+        extras, bound_in = self._settings.extras, functools.partial(_adaptive_bound, "grad.at")
+        return for_a_plan(grad, extras.gauges, bound_in if extras.quantile else None)
 
     def _read(self, function: str, state: PyTree) -> Progress | None:
         return None if state is None else _progress.read(function, state, self._settings)
@@ -339,3 +393,8 @@ class PrivacyPlan:
             steps=max(count.steps, self.runs * self.steps),
             runs=max(count.runs, self.runs),
         )
+
+
+def _adaptive_bound(function: str, state: PyTree) -> jax.Array:
+    found = _progress.released(function, state, BOUND, "clip_quantile")
+    return jnp.asarray(array_in(found), np.float32)

@@ -12,6 +12,7 @@ from optix_ops._privacy._accounting import _epsilon, _events
 from optix_ops._privacy._accounting._calibration import Goal, calibrate
 from optix_ops._privacy._accounting._epsilon import Releases
 from optix_ops._privacy._random._normal import largest_radius
+from optix_ops._privacy._run._metrics import Extras
 from optix_ops._privacy._run._state import Terms
 from optix_ops._privacy._schemes import _choice
 from optix_ops._privacy._schemes._scheme import Scheme
@@ -35,7 +36,8 @@ class Settings:
     Attributes:
       scheme: it has no limit on a batch yet. `terms` adds that, when it is first needed.
       earlier: the releases of `spent`.
-      budget: the epsilon that was asked for, or `None` if the noise was.
+      extras: its metrics, and its adaptive bound.
+      target: the epsilon that was asked for, or `None` if the noise was.
     """
 
     scheme: Scheme
@@ -45,7 +47,8 @@ class Settings:
     delta: float
     spent: "tuple[DpEvent, ...]"
     earlier: Releases
-    budget: float | None
+    extras: Extras
+    target: float | None
     noise_multiplier: float
 
     @property
@@ -92,9 +95,9 @@ class Settings:
         compiled for the tail that this plan's noise needs, so the run's must need the same.
         """
         return (
-            self.budget is not None
+            self.target is not None
             and largest_radius(recorded.noise_multiplier) <= largest_radius(self.noise_multiplier)
-            and self.epsilon({recorded: self.room}) <= self.budget
+            and self.epsilon({recorded: self.room}) <= self.target
         )
 
 
@@ -112,6 +115,7 @@ def parse_settings(
     noise_multiplier: float | None,
     bands: int | Literal["auto"],
     spent: "Iterable[DpEvent] | DpEvent",
+    extras: Extras,
 ) -> Settings:
     population = _parse_population(num_examples, num_people, rows_per_person, batch_size)
     batch_size, rows = int(batch_size), None if rows_per_person is None else int(rows_per_person)
@@ -134,7 +138,16 @@ def parse_settings(
     noise = calibrate(goal_for(scheme)) if noise_multiplier is None else noise_multiplier
     check_number(_NAME, "noise_multiplier", noise, at_least=0)
     return Settings(
-        scheme, rows, length, int(runs), float(delta), events, earlier, epsilon, float(noise)
+        scheme,
+        rows,
+        length,
+        int(runs),
+        float(delta),
+        events,
+        earlier,
+        extras,
+        epsilon,
+        float(noise),
     )
 
 

@@ -118,7 +118,7 @@ def from_examples(
     size = count_examples(bounds.function, gradients)
     mask = parse_mask(bounds.function, mask, size)
     leaves = [Gradients.stacked(jnp.asarray(leaf)) for leaf in jax.tree.leaves(gradients)]
-    values = clipped_sums(leaves, bounds.values, bounds.group_sizes(gradients), mask)
+    _, values = clipped_sums(leaves, bounds.values, bounds.group_sizes(gradients), mask)
     return Sums(values, [leaf.dtype for leaf in leaves], bounds.total)
 
 

@@ -93,9 +93,9 @@ class Source:
         return DATA[0][i], DATA[1][i]
 
 
-def refusal_of(data, state):
+def refusal_of(data, state, budget=None):
     try:
-        make_plan(batch_size=40).load(data, state)
+        make_plan(batch_size=40, budget=budget).load(data, state)
     except ox.RefusedError as error:
         return str(error)
     return ""
@@ -106,9 +106,12 @@ def main(folder):
     mesh, rank = jax.make_mesh((2,), ("data",)), jax.process_index()
     sharded, replicated = (NamedSharding(mesh, PartitionSpec(*s)) for s in (["data"], []))
     params, source = jax.device_put(PARAMS, replicated), Source()
+    # Room for two runs and a small mean.
+    room = make_plan(batch_size=40, steps=9).epsilon
+    budget = ox.Budget(room, 1e-5, pathlib.Path(folder) / "ledger")
 
     def run(data, key):
-        plan = make_plan(batch_size=40)
+        plan = make_plan(batch_size=40, budget=budget)
         tx = optimizer(plan, key)
         first = tx.init(params)
         local = plan.load(data, first)
@@ -130,6 +133,8 @@ def main(folder):
         epsilon=epsilon,
         refusal=refusal,
         secret_w=secret_params["w"],
+        mean=budget.mean(lambda b: b[0].mean(0), DATA, bounds=(-1, 1), epsilon=0.1).value,
+        no_room=refusal_of(DATA, state, budget).rpartition("says: ")[2],
         shuffled=refusal_of(tuple(x[order] for x in DATA), state),
         other_state=refusal_of(DATA, optimizer(make_plan(batch_size=40), rank).init(PARAMS)),
         **keyed_params,

@@ -4,9 +4,7 @@ import collections
 import concurrent.futures
 import functools
 import itertools
-import os
 import pickle
-import warnings
 
 import hypothesis
 import jax
@@ -18,42 +16,11 @@ from hypothesis import strategies
 import optix_ops as ox
 from optix_ops._privacy._counting._spans import Spans
 from tests.privacy.checked import make_plan, opened
-
-X = np.arange(60, dtype=np.float32)
-W = np.zeros((), np.float32)
+from tests.privacy.counted import X, covered, epsilon_of, in_a_forked_child, init, take, train
 
 
 def no_room(left):
     return pytest.raises(ox.RefusedError, match=f"room for {left} more.*runs=.*Budget.*\\[:n\\]")
-
-
-def init(plan, key=None):
-    return plan.optimizer(optax.identity(), key=key).init(W)
-
-
-@functools.cache
-def step_of(bands):
-    plan = make_plan(bands=bands)
-    tx, grad = plan.optimizer(optax.identity()), plan.clipped_grad(lambda w, x: w * x.mean())
-    return jax.jit(lambda state, batch: tx.update(grad(W, batch), state)[1])
-
-
-def train(batches, state):
-    bands = len(state.noise_memory.band_weights) if state.noise_memory else 1
-    return functools.reduce(step_of(bands), batches, state)
-
-
-def take(plan, state, steps=None, data=X):
-    return train(plan.load(data, state)[:steps], state)
-
-
-def covered(plan, state):
-    """How many chances the report counts."""
-    return getattr(plan.dp_event(state), "count", 0)
-
-
-def epsilon_of(steps, **changes):
-    return make_plan(steps=steps, **changes).epsilon
 
 
 def prefetched(batches, depth):
@@ -259,21 +226,6 @@ def test_a_pickled_loader_or_slice_counts_as_handed_out_once():
     assert covered(plan, train(copies[0], state)) == 6
     with no_room(4):
         pickle.dumps(plan.load(X, state))
-
-
-def in_a_forked_child(f):
-    with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork.
-        child = os.fork()
-    if not child:
-        code = 2
-        try:
-            f()
-            code = 0
-        except ox.RefusedError:
-            code = 1
-        finally:
-            os._exit(code)
-    return ["works", "is refused", "fails"][os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
 
 
 def test_a_loader_that_is_alive_at_a_fork_counts_and_one_that_does_not_fit_is_refused_there():

@@ -57,6 +57,9 @@ def labels_swapped(batch):
     return jax.tree.map(lambda x: x[swap] if x is ox.reveal(batch.data[1]) else x, batch)
 
 
+NOTHING = jax.jit(make_plan().clipped_grad(lambda p, b: jnp.zeros(())))
+
+
 def of_two_losses(batch):
     other = jax.jit(make_plan().clipped_grad(lambda p, b: -loss(p, b)))
     return {"b": GRAD(PARAMS, batch)["b"], "w": other(PARAMS, batch)["w"]}
@@ -82,6 +85,9 @@ WRONG_RECEIPTS = {
     "one leaf scaled": lambda b: (g := GRAD(PARAMS, b)) | {"w": add(g["w"], g["w"])},
     "floats scaled": lambda b: on_floats(lambda x: 10 * x, GRAD(PARAMS, b)),
     "two losses": of_two_losses,
+    "a leaf of another step": lambda b: (
+        NOTHING(PARAMS, b) | {"w": NOTHING(PARAMS, batch_of(2))["w"]}
+    ),
     "centred after a compiled map": lambda b: GRAD(PARAMS, centred_after_a_compiled_map(b)),
     "the padding left out": lambda b: GRAD(PARAMS, rows(b, slice(31))),
     "zeroed": lambda b: optax.tree.zeros_like(GRAD(PARAMS, b)),

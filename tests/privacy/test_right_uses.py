@@ -184,12 +184,16 @@ def test_two_processes_each_read_their_own_rows(tmp_path):
     run_processes(checked.__file__, 2, tmp_path)
     first, second = (dict(np.load(tmp_path / f"{rank}.npz")) for rank in range(2))
     reads = first.pop("read").tolist(), second.pop("read").tolist()
-    refusals = [str(first.pop(name)) for name in ("shuffled", "other_state")]
-    assert refusals == [str(second.pop(name)) for name in ("shuffled", "other_state")]
+    refusals = [str(first.pop(name)) for name in ("shuffled", "other_state", "no_room")]
+    assert refusals == [str(second.pop(name)) for name in ("shuffled", "other_state", "no_room")]
     chex.assert_trees_all_equal(first, second)
     assert len(np.unique(first["run_ids"], axis=0)) == 5
     assert first["refusal"] != 0
     assert "in different orders" in refusals[0] and "different states" in refusals[1]
+    assert "Budget has room for 0" in refusals[2]
+    room = make_plan(batch_size=40, steps=9).epsilon
+    releases = ox.Budget(room, 1e-5, tmp_path / "ledger").statement().to_dict()["releases"]
+    assert [x["charged_steps"] for x in releases] == [4, 4, 1]
 
     plan, source = make_plan(batch_size=40), Source()
     tx = optimizer(plan)

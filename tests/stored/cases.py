@@ -46,9 +46,10 @@ def checked(settings):
     """A checked run's optimizer, gradient and loader. The key pins its batches, draws and noise."""
     plan = make_plan(**settings)
     grad = plan.clipped_grad(lambda p, x, key: loss(p, x + jax.random.normal(key, x.shape)))
+    inner = plan.corrected_adam(0.1) if "clip_quantile" in settings else optax.sgd(0.1, 0.9)
     return (
-        plan.optimizer(optax.sgd(0.1, 0.9), key=0),
-        functools.partial(grad, key=jax.random.key(0)),
+        plan.optimizer(inner, key=0),
+        grad,
         lambda state: load(make_plan(**settings), state)[0],  # As a new process does.
     )
 
@@ -71,6 +72,7 @@ CASES = {
     "dpadam_3": (ox.dpadam(0.1, 1.0, 2.0, 4), CLIPPED),
     "split_weight_norm": (ox.heavy_ball(0.1, 0.9), jax.grad(split_loss)),
     "checked_3": checked(EXAMPLES),
+    "checked_metrics_3": checked(EXAMPLES | {"metrics": {"loss": (-1, 1)}, "clip_quantile": 0.5}),
     "checked_bands_people_3": checked(BANDS_AND_PEOPLE),
 }
 
@@ -92,6 +94,8 @@ def step(name, run):
 @jax.jit(static_argnums=0)
 def step_on(name, run, batch):
     tx, grad, *_ = CASES[name]
+    if isinstance(batch, ox.Batch):
+        grad = functools.partial(grad.at(run["state"]), key=jax.random.key(0))
     updates, state = tx.update(grad(run["params"], batch), run["state"], run["params"])
     return {"params": optax.apply_updates(run["params"], updates), "state": state}
 

@@ -1,12 +1,14 @@
 """What a release saved opens whole, and takes the step that it would have taken then."""
 
+import shutil
+
 import chex
 import flax.serialization
 import jax
 import pytest
 
 import optix_ops as ox
-from tests.stored.cases import CASES, FOLDER, start, step
+from tests.stored.cases import CASES, EXAMPLES, FOLDER, load, make_plan, start, step
 
 
 def restore(name):
@@ -38,3 +40,12 @@ def test_the_next_step(name):
 def test_migrate_leaves_todays_format_as_it_is(name):
     stored = flax.serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())["saved"]
     chex.assert_trees_all_equal(ox.migrate(stored, start(name)), restore(name)[0])
+
+
+def test_a_ledger_opens_and_knows_its_run(tmp_path):
+    """It has a mean, and the first five batches of the run of `checked_3`."""
+    budget = ox.Budget(8.0, 1e-5, shutil.copy(FOLDER / "ledger_1.jsonl", tmp_path))
+    assert budget.epsilon_spent == pytest.approx(0.9112, rel=1e-3)
+    list(load(make_plan(**EXAMPLES, budget=budget), restore("checked_3")[0]["state"]))
+    releases = budget.statement().to_dict()["releases"]
+    assert [(x["name"], x["charged_steps"]) for x in releases] == [("a mean", 1), ("a run", 12)]

@@ -1,6 +1,6 @@
 """What a plan remembers of one run: its loads, and which of their batches count.
 
-A batch is known by its `Load` and its *position*, its place among the plan's steps.
+A batch is known by its `Load` and its *position*, its step, and the turns that the run skipped.
 """
 
 import dataclasses
@@ -9,9 +9,9 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
+from optix_ops._privacy._counting._room import Payer
 from optix_ops._privacy._counting._spans import NONE, Spans
 from optix_ops._privacy._run._progress import Progress, RunKey
-from optix_ops._privacy._run._state import Terms
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,12 +21,12 @@ class Account:
     An example has a chance at only one turn, so the account costs its largest count.
     """
 
-    terms: Terms
+    payer: Payer
     counts: NDArray[np.int64]
 
     @classmethod
-    def empty(cls, terms: Terms) -> "Account":
-        return cls(terms, np.zeros(terms.bands, np.int64))
+    def empty(cls, state: Progress, is_elsewhere: bool = False) -> "Account":
+        return cls(Payer(state.run, is_elsewhere), np.zeros(state.terms.bands, np.int64))
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,6 +40,7 @@ class Load:
       parent: the `number` of the load that made the state which it was called with, if known.
       after: that state's position.
       start: the position of its first batch. It is later than `after` if a cycle was cut.
+      stop: the position after its last.
       account: where its batches count.
       charged: the batches that were handed out, and count.
       forgiven: those that were handed out, and are taken to be unused.
@@ -54,6 +55,7 @@ class Load:
     parent: int | None
     after: int
     start: int
+    stop: int
     account: Account
     charged: Spans = NONE
     forgiven: Spans = NONE
@@ -75,6 +77,7 @@ class Run:
       loads: in the order of their calls.
       with_spares: those of them that may have spare batches.
       order: the fingerprint of the data, and the account of all loads that had it.
+      counted_elsewhere: the cycles that others had handed out at its last load, by a ledger.
       retried: the refusals that have had their retry, each as its number and position.
     """
 
@@ -82,11 +85,12 @@ class Run:
     loads: list[Load] = dataclasses.field(default_factory=list)
     with_spares: list[Load] = dataclasses.field(default_factory=list)
     order: tuple[bytes, Account] | None = None
+    counted_elsewhere: int = 0
     retried: set[tuple[int, int]] = dataclasses.field(default_factory=set)
 
     @classmethod
     def of(cls, state: Progress) -> "Run":
-        return cls(Load((), state.run, -1, None, 0, 0, Account.empty(state.terms)))
+        return cls(Load((), state.run, -1, None, 0, 0, 0, Account.empty(state, True)))
 
     def __getstate__(self) -> dict[str, object]:
         # A fingerprint is computed from the data with no noise, so it never reaches a file.

@@ -21,7 +21,7 @@ class Batches:
     """The batches of one `load`.
 
     Attributes:
-      state: the one that it was called with, and with the steps that it loses by a cut cycle.
+      state: the one that it was called with, with the turns and steps that this load leaves out.
       planned: the terms of the plan, which the optimizer's plan must share.
       size: the rows of a whole batch, or its people.
       own_rows: those of this process.
@@ -57,9 +57,9 @@ class Batches:
         return batch_of(Rows(data, mask, identity[own], parts, self.data.length).with_parts(parts))
 
     def _body(self, position: int) -> _message.Body[np.ndarray]:
-        lost_steps, first_step = self.state.lost_steps, self.state.steps
+        first, skipped, lost = self.state.steps, self.state.skipped_turns, self.state.lost_steps
         return _message.Body(
-            counts=np.array([position - lost_steps, lost_steps, first_step], np.uint32),
+            counts=np.array([position - skipped, first, skipped, lost], np.uint32),
             noise_multiplier=_message.multiplier_bits(self.state.terms.noise_multiplier),
             load_id=self.load_id,
             noise_secret=secret_words(self.secret, position, b"noise", SECRET_WORDS),

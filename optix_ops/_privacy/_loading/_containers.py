@@ -24,6 +24,10 @@ Container = Any
 Path = jax.tree_util.KeyPath
 
 
+# No mean of so few examples would show through its noise.
+_MOST_COLUMNS_IN_A_LIST = 16
+
+
 def is_whole(length: int, node: PyTree) -> bool:
     """Whether `node` holds the rows itself, though JAX would go into it: a list of examples."""
     return is_packed(node) or (isinstance(node, list) and len(node) == length)
@@ -69,6 +73,35 @@ def count_rows(node: Container) -> int | None:
         return len(node)
     except TypeError:
         return None
+
+
+def count_examples_in(data: PyTree) -> int:
+    """How many rows the first column has, where no plan says how many to expect.
+
+    A list is taken for the examples, unless it is a few arrays that are each longer than it.
+    """
+    node = data
+    while _holds_columns(node):
+        node = next(iter(node.values())) if isinstance(node, Mapping) else _children(node)[0]
+    if not (length := count_rows(node)):
+        raise ValueError(
+            f"{LOAD}: the data must have rows, got {type(node).__name__} with {length or 'none'}. "
+            "Pass arrays with one row for each example, or a source with __len__ and __getitem__."
+        )
+    return length
+
+
+def _holds_columns(node: Container) -> bool:
+    if isinstance(node, Mapping):
+        return not all(i in node for i in range(len(node)))
+    if isinstance(node, list):
+        lengths = (getattr(x, "shape", ())[:1] for x in node)
+        return 0 < len(node) <= _MOST_COLUMNS_IN_A_LIST and min(lengths) > (len(node),)
+    return not is_packed(node) and bool(_children(node))
+
+
+def _children(node: Container) -> list[Container]:
+    return [x for x in jax.tree.leaves(node, lambda x: x is not node) if x is not node]
 
 
 def readers_of(path: Path, node: Container, keeps_64_bits: bool) -> PyTree:

@@ -1,5 +1,6 @@
 """The steps of `PrivacyPlan.load`."""
 
+import functools
 import logging
 import math
 
@@ -15,9 +16,17 @@ from optix_ops._privacy._loading._loader import Loader, Shared
 from optix_ops._privacy._loading._numbers import LOAD
 from optix_ops._privacy._loading._people import People
 from optix_ops._privacy._loading._secret import agree
+from optix_ops._privacy._processes import by_the_first_process
 from optix_ops._privacy._run._progress import Progress
 from optix_ops._privacy._settings import Settings
 from optix_ops._trees import PyTree
+
+_LOG = logging.getLogger("optix_ops")
+_CUT_CYCLE = (
+    "It stopped within a cycle of its bands, and nothing shows that the rows have kept their order "
+    "since, so it goes on with the next."
+)
+_NO_BUDGET = "The budget has no room for the steps that it takes again."
 
 
 def load(
@@ -30,24 +39,28 @@ def load(
 ) -> Loader:
     check_steps(settings.steps)
     size, own_rows = _padded_size(state.terms.max_batch_size, multiple_of)
+    if tally.room.is_budget:
+        by_the_first_process(lambda: tally.check_budget(state), like=None)
     rows, owners = _parse_data(settings, data, people)
 
     order_matters = settings.scheme.cycle > 1 or jax.process_count() > 1
     secret, load_id, order = agree(state, (owners or rows).fingerprint() if order_matters else None)
     record = tally.open(state, tuple(load_id.tolist()), order)
-    if lost := min(record.start, settings.steps) - min(state.position, settings.steps):
-        logging.getLogger("optix_ops").warning(
-            "%s: the run is shorter by %d steps. It stopped within a cycle of its %d bands, and "
-            "nothing shows that the rows have kept their order since, so it goes on with the next.",
-            LOAD,
-            lost,
-            settings.scheme.cycle,
-        )
-    state = state._replace(lost_steps=record.start - state.steps)
+    if tally.room.is_budget:
+        # Only here can the other processes be told of a refusal, so then all is paid at once.
+        negotiate = functools.partial(tally.negotiate, record, pay_now=jax.process_count() > 1)
+        tally.settle(record, *map(int, by_the_first_process(negotiate, like=(0, 0))))
+
+    left = max(settings.steps - state.steps - state.lost_steps, 0)
+    if lost := left - (record.stop - record.start):
+        cause = _NO_BUDGET if tally.room.is_budget else _CUT_CYCLE
+        _LOG.warning("%s: the run is shorter by %d steps. %s", LOAD, lost, cause)
+    skipped_turns = record.start - state.steps
+    state = state._replace(skipped_turns=skipped_turns, lost_steps=state.lost_steps + lost)
 
     scheme = settings.scheme_of(state.terms)
     batches = Batches(rows, owners, scheme, secret, load_id, state, settings.terms, size, own_rows)
-    return Loader(Shared(batches, (tally, record)), range(record.start, settings.steps))
+    return Loader(Shared(batches, (tally, record)), range(record.start, record.stop))
 
 
 def _padded_size(max_batch_size: int, multiple_of: int | None) -> tuple[int, slice]:

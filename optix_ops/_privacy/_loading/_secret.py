@@ -38,7 +38,7 @@ def _of_the_first_process(
 ) -> tuple[Words, bytes | None]:
     from jax.experimental import multihost_utils
 
-    place = np.array([*state.run_id, state.steps, state.lost_steps], np.uint32)
+    place = np.array([*state.run_id, state.steps, state.skipped_turns], np.uint32)
     fingerprint = np.frombuffer(order or bytes(FINGERPRINT_BYTES), np.uint8)
     all_words, places, fingerprints = multihost_utils.process_allgather((words, place, fingerprint))
     if (places != place).any():

@@ -33,6 +33,28 @@ _Lineage = tuple[PyTree, ...]
 
 def find_state(function: str, tree: PyTree) -> CheckedState:
     """The one state of `plan.optimizer` in `tree`, as NumPy arrays, without its large parts."""
+    lineage = _only_lineage(function, tree)
+    children = _children(lineage[-1])
+    fields = {name: array_in(children[name]) for name in CHECKED_FIELDS}
+    if any(map(is_traced, fields.values())) or np.ndim(fields["private_steps"]):
+        raise TypeError(f"{function}: the state must be of one run, and outside jax.jit.")
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in fields.values()):
+        raise TypeError(f"{function}: the state holds shapes and no values. Restore it first.")
+    _check_surroundings(function, lineage)
+    return CheckedState(**jax.tree.map(np.asarray, fields), noise_memory=(), released={}, inner=())
+
+
+def find_fields(function: str, tree: PyTree) -> dict[str, PyTree]:
+    """The fields of the one state of `plan.optimizer` in `tree`, as they are."""
+    return _children(_only_lineage(function, tree)[-1])
+
+
+def array_in(field: PyTree) -> jax.Array:
+    """NNX keeps each array in a variable."""
+    return jax.tree.leaves(field)[0]
+
+
+def _only_lineage(function: str, tree: PyTree) -> _Lineage:
     found = list(_nodes_with(CHECKED_FIELDS, tree))
     if len(found) != 1:
         refuse_old_format(function, tree)
@@ -41,16 +63,7 @@ def find_state(function: str, tree: PyTree) -> CheckedState:
             f"{len(found)}. Use plan.optimizer(...) once, around the whole optimizer. Nothing "
             "checks the steps of privatize, dpsgd or dpadam, so a plan has no epsilon for them."
         )
-    [lineage] = found
-    children = _children(lineage[-1])
-    # NNX keeps each array in a variable.
-    fields = {name: jax.tree.leaves(children[name])[0] for name in CHECKED_FIELDS}
-    if any(map(is_traced, fields.values())) or np.ndim(fields["private_steps"]):
-        raise TypeError(f"{function}: the state must be of one run, and outside jax.jit.")
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in fields.values()):
-        raise TypeError(f"{function}: the state holds shapes and no values. Restore it first.")
-    _check_surroundings(function, lineage)
-    return CheckedState(**jax.tree.map(np.asarray, fields), noise_memory=(), released={}, inner=())
+    return found[0]
 
 
 def refuse_old_format(function: str, tree: PyTree) -> None:

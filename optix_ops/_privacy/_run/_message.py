@@ -29,8 +29,8 @@ class Body(NamedTuple, Generic[AnyWords]):
     """Each field is a vector of words.
 
     Attributes:
-      counts: the `private_steps` that the state must have, its `lost_steps` from then on, and the
-        `private_steps` at which this `load` began.
+      counts: the `private_steps` that the state must have, and those at which this `load` began;
+        and the state's `skipped_turns` and `lost_steps` from then on.
       noise_multiplier: the bits of the run's, as a float32.
       load_id: which `load` made the batch.
       noise_secret: the key of this step's noise, and of no other's.
@@ -45,7 +45,7 @@ class Body(NamedTuple, Generic[AnyWords]):
 
 
 # Where each field ends.
-_ENDS = np.cumsum([3, 1, LOAD_ID_WORDS, SECRET_WORDS, SECRET_WORDS])
+_ENDS = np.cumsum([4, 1, LOAD_ID_WORDS, SECRET_WORDS, SECRET_WORDS])
 
 
 def body_of(message: jax.Array) -> Body[jax.Array]:

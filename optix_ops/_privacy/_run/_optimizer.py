@@ -9,19 +9,47 @@ import numpy as np
 import optax
 
 from optix_ops._checks import leaf_name
+from optix_ops._clipped import Readings, mark_of
 from optix_ops._clipping._bounds import Bounds
 from optix_ops._clipping._private import check_public
+from optix_ops._hyperparams import Scalar
 from optix_ops._privacy import _sums
 from optix_ops._privacy._random._keys import fresh_words
 from optix_ops._privacy._random._normal import gaussian_like
 from optix_ops._privacy._run import _message, _refusal, _state
 from optix_ops._privacy._run._find_state import refuse_old_format
 from optix_ops._privacy._run._message import Body
-from optix_ops._privacy._run._receipts import read_message, receipts_of
+from optix_ops._privacy._run._metrics import BOUND, Extras
+from optix_ops._privacy._run._receipts import read_message, readings_of, receipts_of
 from optix_ops._privacy._run._refusal import ACCEPTED, NAME
 from optix_ops._privacy._run._state import RUN_ID_WORDS, CheckedState, Terms
 from optix_ops._privacy._schemes._scheme import Moment, Scheme
 from optix_ops._trees import PyTree, is_weight
+
+
+class _Evidence(NamedTuple):
+    """What the check needs to know of the gradient, and of the large parts of the state."""
+
+    message: jax.Array
+    do_receipts_agree: jax.Array
+    is_memory_intact: jax.Array | bool
+    is_right_bound: jax.Array | bool
+
+
+class _Release(NamedTuple):
+    """What a step gives if it is accepted.
+
+    Attributes:
+      means: each leaf's noised mean.
+      variance: that of the noise in each of their entries.
+      extras: the state's new `released`.
+      memory: the scheme's new one.
+    """
+
+    means: list[jax.Array]
+    variance: jax.Array
+    extras: dict[str, PyTree]
+    memory: PyTree
 
 
 class _Verdict(NamedTuple):
@@ -48,6 +76,7 @@ class CheckedOptimizer:
     terms: Terms
     bounds: Bounds
     scheme: Scheme
+    extras: Extras
     steps: int
     key: jax.Array | np.ndarray | None
 
@@ -61,8 +90,8 @@ class CheckedOptimizer:
         blank["format_version"] = jnp.array(_state.FORMAT_VERSION, np.int32)
         blank["plan_terms"] = jnp.asarray(self.terms.words())
         memory = self.scheme.init_memory(params, self.steps)
-        inner = self.inner.init(params)
-        return _sealed(CheckedState(**blank, noise_memory=memory, released={}, inner=inner))
+        released, inner = self.extras.init(float(self.bounds.total)), self.inner.init(params)
+        return _sealed(CheckedState(**blank, noise_memory=memory, released=released, inner=inner))
 
     def update(
         self,
@@ -73,58 +102,94 @@ class CheckedOptimizer:
     ) -> tuple[optax.Updates, CheckedState]:
         leaves, structure = _sums.flatten_gradients(updates)
         receipts = receipts_of(leaves)
-        shapes, mask = _sums.shapes_of(params), extra_args.get("mask")
-        sums = _sums.from_clipped(leaves, self.bounds, shapes, mask)
-        _sums.check_summed_over_shards(NAME, sums)
         check_public(NAME, params=params, **extra_args)
-
         is_memory_intact = self._check_form(state)
-        before = _bookkeeping(state)
-        verdict = _verify(self.terms, before, is_memory_intact, *read_message(receipts))
+        readings = readings_of(receipts, self.extras.gauges) if self.extras.gauges else None
+        sums = self._bounded(leaves, state, params, extra_args.get("mask"))
+
+        before, (message, do_receipts_agree) = _bookkeeping(state), read_message(receipts)
+        is_right_bound = self._is_right_bound(readings, message, sums.bound)
+        evidence = _Evidence(message, do_receipts_agree, is_memory_intact, is_right_bound)
+        verdict = _verify(self.terms, before, evidence)
         cause = _refusal.settle(verdict.cause, verdict.body.noise_secret, sums.values)
         is_accepted = cause == ACCEPTED
 
         names = [leaf_name(path) for path, _ in leaves]
-        noised, memory = self._noised(sums, names, state, verdict.body, is_accepted)
+        release = self._release(sums, readings, names, state, verdict.body, is_accepted)
+        if self.extras.quantile:
+            extra_args = {**extra_args, "noise_variance": release.variance}
         # A refused step shows the inner optimizer nothing of the data, and keeps nothing of it.
-        gradients = jax.tree.unflatten(structure, _zero_unless(is_accepted, noised))
+        gradients = jax.tree.unflatten(structure, _zero_unless(is_accepted, release.means))
         updates, inner = self.inner.update(gradients, state.inner, params, **extra_args)
-        inner = _kept_unless(is_accepted, inner, state.inner)
-        after = _advanced(before, verdict._replace(cause=cause))
-        return _zero_unless(is_accepted, updates), after._replace(noise_memory=memory, inner=inner)
+        after = _advanced(before, verdict._replace(cause=cause))._replace(
+            noise_memory=release.memory,
+            released=_kept_unless(is_accepted, release.extras, state.released),
+            inner=_kept_unless(is_accepted, inner, state.inner),
+        )
+        return _zero_unless(is_accepted, updates), after
+
+    def _bounded(
+        self, leaves: _sums.Leaves, state: CheckedState, params: PyTree, mask: PyTree
+    ) -> _sums.Sums:
+        """The gradient with its bound. An adaptive one is the state's, as the check makes sure."""
+        if self.extras.quantile:
+            leaves = [(path, dataclasses.replace(x, bound=self.bounds.total)) for path, x in leaves]
+        sums = _sums.from_clipped(leaves, self.bounds, _sums.shapes_of(params), mask)
+        _sums.check_summed_over_shards(NAME, sums)
+        if self.extras.quantile:
+            return sums._replace(bound=jnp.asarray(state.released[BOUND], np.float32))
+        return sums
+
+    def _is_right_bound(
+        self, readings: Readings | None, message: jax.Array, bound: Scalar
+    ) -> jax.Array | bool:
+        if readings is None or not self.extras.quantile:
+            return True
+        return readings.bound_mark == message[_message.ROWS] * mark_of(bound)
 
     def _check_form(self, state: CheckedState) -> jax.Array | bool:
         """Raises if types and shapes show a wrong state. Else, whether its memory is intact."""
         if not isinstance(state, CheckedState):
             refuse_old_format(NAME, state)
         elif _state.is_well_formed(state):
+            self.extras.check_fits(NAME, state.released)
             is_intact = self.scheme.is_intact(state.noise_memory, state.private_steps)
             if is_intact is not False:
                 return is_intact
         raise _refusal.refusal_error(_refusal.WRONG_STATE)
 
-    def _noised(
+    def _release(
         self,
         sums: _sums.Sums,
+        readings: Readings | None,
         names: list[str],
         state: CheckedState,
         body: Body[jax.Array],
         is_accepted: jax.Array,
-    ) -> tuple[list[jax.Array], PyTree]:
-        """Each leaf's noised mean, and the scheme's new memory."""
-        step, first_step = jnp.asarray(state.private_steps), body.counts[2].astype(np.int32)
+    ) -> _Release:
+        step, first_step = jnp.asarray(state.private_steps), body.counts[1].astype(np.int32)
         is_first = jnp.any(body.load_id != state.load_id) | (step == first_step)
         moment = Moment(step, is_first, body.memory_secret)
-        planned = self.terms.noise_multiplier
-        fresh = gaussian_like(body.noise_secret, step, sums.values, names, planned)
-        noise, memory = self.scheme.noise(fresh, state.noise_memory, moment, is_accepted)
         multiplier = jax.lax.bitcast_convert_type(body.noise_multiplier[0], np.float32)
-        return sums.noised_means(noise, multiplier, float(self.terms.batch_size)), memory
+        batch_size = float(self.terms.batch_size)
+
+        # The readings are one more leaf. Their noise is never correlated.
+        noised = [*sums.values, readings.sums] if readings else sums.values
+        fresh = gaussian_like(body.noise_secret, step, noised, names, self.terms.noise_multiplier)
+        extras = {}
+        if readings:
+            noisy_sums = readings.sums + multiplier * self.extras.gauge_noise * fresh.pop()
+            extras = self.extras.released(noisy_sums / batch_size, sums.bound)
+            multiplier *= self.extras.gradient_noise
+
+        noise, memory = self.scheme.noise(fresh, state.noise_memory, moment, is_accepted)
+        variance = (multiplier * sums.bound / batch_size) ** 2 * self.scheme.variance(self.steps)
+        return _Release(sums.noised_means(noise, multiplier, batch_size), variance, extras, memory)
 
 
 def _bookkeeping(state: CheckedState) -> CheckedState:
     """The state without its large parts."""
-    return state._replace(noise_memory=(), inner=())
+    return state._replace(noise_memory=(), released={}, inner=())
 
 
 def _sealed(state: CheckedState) -> CheckedState:
@@ -137,26 +202,22 @@ def _seal_of(state: CheckedState) -> jax.Array:
 
 
 @jax.jit(static_argnums=0)
-def _verify(
-    planned: Terms,
-    state: CheckedState,
-    is_memory_intact: jax.Array | bool,
-    message: jax.Array,
-    do_receipts_agree: jax.Array,
-) -> _Verdict:
+def _verify(planned: Terms, state: CheckedState, evidence: _Evidence) -> _Verdict:
+    message, do_receipts_agree, is_memory_intact, is_right_bound = evidence
     binding = planned.words(_state.BINDING_TERMS)
     is_same_plan = jnp.all(state.plan_terms[: len(binding)] == binding)
     is_right_state = is_same_plan & is_memory_intact & (state.seal == _seal_of(state))
 
     body = _message.body_of(message)
-    step, lost_steps, _ = body.counts.astype(np.int32)
+    step, _, skipped_turns, _ = body.counts.astype(np.int32)
     tag = _message.tag_of(state.run_id, state.plan_terms, planned, body)
     is_whole = do_receipts_agree & (message[_message.TAG] == tag)
     attempts = message[_message.ROWS] * state.refusals.astype(np.uint32)
     is_current = message[_message.ATTEMPTS] == attempts
-    is_due = (step == state.private_steps) & (lost_steps >= state.lost_steps)
+    is_due = (step == state.private_steps) & (skipped_turns >= state.skipped_turns)
 
-    cause = jnp.where(is_whole & is_current & is_due, ACCEPTED, _refusal.WRONG_RECEIPT)
+    cause = jnp.where(is_right_bound, ACCEPTED, _refusal.WRONG_BOUND)
+    cause = jnp.where(is_whole & is_current & is_due, cause, _refusal.WRONG_RECEIPT)
     cause = jnp.where(is_right_state, cause, _refusal.WRONG_STATE).astype(np.int32)
     return _Verdict(cause, is_current, jnp.where(is_whole, step, state.private_steps), body)
 
@@ -170,7 +231,8 @@ def _advanced(state: CheckedState, verdict: _Verdict) -> CheckedState:
     """
     accepted = state._replace(
         private_steps=state.private_steps + 1,
-        lost_steps=verdict.body.counts[1].astype(np.int32),
+        skipped_turns=verdict.body.counts[2].astype(np.int32),
+        lost_steps=verdict.body.counts[3].astype(np.int32),
         load_id=verdict.body.load_id,
         refusal=verdict.cause,
     ).sealed()

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from optix_ops._checks import is_traced
 from optix_ops._privacy._random._words import Words
 from optix_ops._privacy._run import _refusal, _state
-from optix_ops._privacy._run._find_state import find_state
+from optix_ops._privacy._run._find_state import array_in, find_fields, find_state
 from optix_ops._privacy._run._refusal import RefusedError
 from optix_ops._privacy._run._state import CheckedState, Terms
 from optix_ops._privacy._settings import Settings
@@ -15,8 +17,12 @@ from optix_ops._trees import PyTree
 # How far a later accountant may put the epsilon of the same `spent` below the recorded one.
 _DRIFT = 1e-4
 
-# What tells runs apart. With `key=`, runs of other plans can have the same id.
-RunKey = tuple[tuple[int, ...], Terms]
+
+class RunKey(NamedTuple):
+    """What tells runs apart. With `key=`, runs of other plans can have the same id."""
+
+    id: tuple[int, ...]
+    terms: Terms
 
 
 class Progress(NamedTuple):
@@ -25,6 +31,7 @@ class Progress(NamedTuple):
     run_id: tuple[int, ...]
     terms: Terms
     steps: int
+    skipped_turns: int
     lost_steps: int
     load_id: tuple[int, ...]
     test_key: Words | None
@@ -33,12 +40,12 @@ class Progress(NamedTuple):
 
     @property
     def run(self) -> RunKey:
-        return self.run_id, self.terms
+        return RunKey(self.run_id, self.terms)
 
     @property
     def position(self) -> int:
-        """The place of the next batch among the plan's steps."""
-        return self.steps + self.lost_steps
+        """The place of the next batch in the sequence of turns."""
+        return self.steps + self.skipped_turns
 
 
 def read(function: str, tree: PyTree, settings: Settings, *, retry: bool = False) -> Progress:
@@ -46,11 +53,7 @@ def read(function: str, tree: PyTree, settings: Settings, *, retry: bool = False
     _check_intact(function, state)
     is_refused = bool(state.refusal != _refusal.ACCEPTED)
     if is_refused and not retry:
-        raise RefusedError(
-            f"{function}: step {state.private_steps} of this run was refused, and all updates "
-            "since are zero. Nothing is lost: fix the cause, and go on with plan.load(data, state, "
-            f"retry=True). It was refused because {_refusal.CAUSES[int(state.refusal)]}"
-        )
+        raise _refused_before(function, state.private_steps, state.refusal)
     recorded = Terms.from_words(np.asarray(state.plan_terms))
     _check_same_plan(function, recorded, settings)
     has_key, test_key = state.test_key[0], np.asarray(state.test_key[1:])
@@ -58,11 +61,34 @@ def read(function: str, tree: PyTree, settings: Settings, *, retry: bool = False
         run_id=tuple(state.run_id.tolist()),
         terms=recorded,
         steps=int(state.private_steps),
+        skipped_turns=int(state.skipped_turns),
         lost_steps=int(state.lost_steps),
         load_id=tuple(state.load_id.tolist()),
         test_key=test_key if has_key else None,
         refusals=int(state.refusals),
         refused_step=int(state.refused_step) if is_refused else None,
+    )
+
+
+def released(function: str, tree: PyTree, name: str, argument: str) -> PyTree:
+    """An entry of a state's `released`, under `jax.jit` too. A plan has it through `argument`."""
+    fields = find_fields(function, tree)
+    steps, refusal = (array_in(fields[name]) for name in ("private_steps", "refusal"))
+    if not is_traced(refusal) and not np.ndim(refusal) and refusal != _refusal.ACCEPTED:
+        raise _refused_before(function, steps, refusal)
+    if name not in fields.get("released", ()):
+        raise ValueError(
+            f"{function}: the state is of a plan without {argument}=. Give the plan that, and take "
+            "the state from its optimizer's init, or through optix_ops.migrate."
+        )
+    return fields["released"][name]
+
+
+def _refused_before(function: str, steps: jax.Array, cause: jax.Array) -> RefusedError:
+    return RefusedError(
+        f"{function}: step {steps} of this run was refused, and all updates since are zero. "
+        "Nothing is lost: fix the cause, and go on with plan.load(data, state, retry=True). It was "
+        f"refused because {_refusal.CAUSES[int(cause)]}"
     )
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._checks import leaf_name
-from optix_ops._clipped import Clipped, Receipt
+from optix_ops._clipped import Clipped, Readings, Receipt
+from optix_ops._clipping._gauges import Gauges
 from optix_ops._privacy._run._message import ROWS
 from optix_ops._privacy._run._refusal import NAME, RefusedError
 from optix_ops._privacy._sums import Leaves
@@ -41,6 +42,16 @@ def read_message(receipts: list[Receipt]) -> tuple[jax.Array, jax.Array]:
         *(abs(x - rows) <= _ROUNDING * rows for x in _distinct(x.rows for x in receipts)),
     ]
     return message.astype(np.uint32), functools.reduce(jnp.logical_and, agreements)
+
+
+def readings_of(receipts: list[Receipt], gauges: Gauges) -> Readings:
+    readings = receipts[0].readings
+    if readings is None or readings.gauges != gauges:
+        raise TypeError(
+            f"{NAME}: the gradient was not made for this plan's metrics= and clip_quantile=. Take "
+            "it from this plan's clipped_grad."
+        )
+    return readings
 
 
 def _distinct(arrays: Iterable[jax.Array]) -> list[jax.Array]:

@@ -20,7 +20,7 @@ from jax.interpreters import batching, mlir
 NAME = "PrivacyPlan.optimizer"
 
 # States store these numbers.
-ACCEPTED, WRONG_RECEIPT, WRONG_STATE, SHARED_BATCH = range(4)
+ACCEPTED, WRONG_RECEIPT, WRONG_STATE, SHARED_BATCH, WRONG_BOUND = range(5)
 
 CAUSES = {
     WRONG_RECEIPT: (
@@ -42,6 +42,10 @@ CAUSES = {
         "several models under jax.vmap share one batch. They would share its sample and its noise, "
         "which no epsilon of this plan covers. Make the plan with runs=, give each model its own "
         "init and its own plan.load, and stack their batches."
+    ),
+    WRONG_BOUND: (
+        "the gradient was clipped to another bound than the state's. With clip_quantile= the bound "
+        "moves at each step, so call grad.at(state)(params, batch) with the latest state."
     ),
 }
 

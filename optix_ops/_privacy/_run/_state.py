@@ -29,7 +29,8 @@ class CheckedState(NamedTuple):
       run_id: public words that `init` draws. A batch fits only the run that it was loaded for.
       plan_terms: the `Terms` of the run, as words.
       private_steps: the steps taken.
-      lost_steps: the steps left out, to reach the end of a cycle that was cut.
+      skipped_turns: the turns left out, to reach the ends of cycles that were cut.
+      lost_steps: by how many steps the run is shorter than its plan.
       load_id: public words that name the `load` of the last step.
       test_key: 1 and the two words of `key=`, or else zeros.
       seal: a checksum of the fields above, which shows if any was reset.
@@ -37,7 +38,7 @@ class CheckedState(NamedTuple):
       refusals: how often that has begun. Only a `load` that has seen this number can go on.
       refused_step: the step that the first of those batches was for.
       noise_memory: what the scheme's noise carries from step to step.
-      released: what the steps publish besides their updates, by name.
+      released: the last step's noisy metrics and the adaptive bound, if the plan has them.
       inner: the state of the optimizer inside.
     """
 
@@ -45,6 +46,7 @@ class CheckedState(NamedTuple):
     run_id: jax.Array
     plan_terms: jax.Array
     private_steps: jax.Array
+    skipped_turns: jax.Array
     lost_steps: jax.Array
     load_id: jax.Array
     test_key: jax.Array
@@ -106,6 +108,7 @@ CHECKED_FIELDS = {
     "run_id": ((RUN_ID_WORDS,), np.uint32),
     "plan_terms": ((2 * len(Terms._fields),), np.uint32),
     "private_steps": ((), np.int32),
+    "skipped_turns": ((), np.int32),
     "lost_steps": ((), np.int32),
     "load_id": ((LOAD_ID_WORDS,), np.uint32),
     "test_key": ((3,), np.uint32),

@@ -30,8 +30,8 @@ BY_FILE = {
     "_privacy/_counting/_tally.py": [
         (
             "the room is checked",
-            "        if fits(wanted):",
-            "        if True:",
+            "if not self.room.take(",
+            "if False and not self.room.take(",
             "a_second_run_is_refused",
         ),
         (
@@ -51,8 +51,8 @@ BY_FILE = {
         ("a look is not the last batch", " and not is_last", "", "the_last_batch_of_a_run"),
         (
             "a load that goes on was no look",
-            "load.forgiven if load in self._looks else Spans()",
-            "Spans()",
+            "load.forgiven if load in self._looks else NONE",
+            "NONE",
             "loaders_that_take_turns",
         ),
         (
@@ -111,7 +111,7 @@ BY_FILE = {
         ),
         (
             "an order that cannot be seen is a new one",
-            "    if order is None:\n        return Account.empty(terms)",
+            "    if order is None:\n        return Account.empty(state)",
             "    order = order or bytes(32)",
             "with_bands_a_source_whose_order",
         ),

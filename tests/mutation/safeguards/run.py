@@ -64,7 +64,7 @@ BY_FILE = {
     "_privacy/_settings.py": [
         (
             "an adopted noise fits the budget",
-            "and self.epsilon({recorded: self.room}) <= self.budget",
+            "and self.epsilon({recorded: self.room}) <= self.target",
             "",
             "a_plan_adopts_the_noise",
         ),
@@ -120,7 +120,7 @@ BY_FILE = {
         ("the step is checked", "(step == state.private_steps) & ", "", "a_wrong_gradient_raises"),
         (
             "a cut cycle stays cut",
-            " & (lost_steps >= state.lost_steps)",
+            " & (skipped_turns >= state.skipped_turns)",
             "",
             "with_bands_a_loader_from_before",
         ),
