@@ -19,6 +19,15 @@ HEADING = """# API reference
 """
 # The sections of a docstring that list `name: description`, and their titles on the page.
 LISTS = {"Args": "Arguments", "Attributes": "Attributes", "Raises": "Raises"}
+# The types that users get and never make, whose arguments are no part of the API.
+ONLY_RETURNED = (
+    optix_ops.ClippedGrad,
+    optix_ops.Diagnosis,
+    optix_ops.Explanation,
+    optix_ops.Private,
+    optix_ops.RefusedError,
+    optix_ops.Statement,
+)
 
 
 def public() -> Iterator[tuple[str, Member]]:
@@ -75,7 +84,7 @@ def returned_functions() -> dict[str, Member]:
 
 def signature(member: Member) -> str:
     """The parameters with their defaults, and without annotations."""
-    if isinstance(member, property):
+    if isinstance(member, property) or member in ONLY_RETURNED:
         return ""
     parameters = inspect.signature(member).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
@@ -133,12 +142,8 @@ def entry(name: str, member: Member) -> str:
 
 
 def page() -> str:
-    # All clipped gradients have the same methods, which are shown once.
-    entries = [
-        entry(name, member)
-        for name, member in public()
-        if "(...)." not in name or name.startswith("clipped_grad(")
-    ]
+    # The methods of all clipped gradients are shown once, as those of `ClippedGrad`.
+    entries = [entry(name, member) for name, member in public() if "(...)." not in name]
     return "\n".join([HEADING, *entries])
 
 

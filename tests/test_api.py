@@ -1,4 +1,4 @@
-"""Programs keep working: a name or an argument that was released never changes or goes."""
+"""Programs keep working: no name or argument that was released changes by accident."""
 
 import pathlib
 import runpy
@@ -7,7 +7,7 @@ API = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "docs" / "write_api
 
 
 def test_the_public_names_and_signatures_are_those_released():
-    """Add to signatures.txt what is new. Change a line only to append optional keywords."""
+    """Add to signatures.txt what is new. Any break needs its upgrade step in CHANGELOG.md."""
     released = pathlib.Path(__file__).with_name("signatures.txt").read_text().splitlines()
     assert [name + API["signature"](member) for name, member in API["public"]()] == released
 

@@ -205,5 +205,5 @@ def unpack(ragged: Ragged) -> list[PyTree]:
     ]
     for level in reversed(ragged.lengths[:-1]):
         remaining = iter(items)
-        items = [list(itertools.islice(remaining, count)) for count in as_counts(level)]
+        items = [list(itertools.islice(remaining, int(count))) for count in as_counts(level)]
     return items

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -167,7 +168,9 @@ def _compiled(
     lowered = jax.jit(run).lower(
         list(filter(_is_passed, constants)), weights, jax.tree.leaves(batch)
     )
-    return lowered.compile({"xla_backend_optimization_level": 0})
+    # XLA takes a number here, though some versions of JAX annotate only strings and flags.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    return lowered.compile(options)
 
 
 def _is_passed(constant: np.ndarray | jax.ShapeDtypeStruct) -> bool:
