@@ -12,7 +12,7 @@ TESTS ?=
 .PHONY: demo test lint
 
 demo: $(VENV)/installed
-	$(VENV)/bin/python examples/private_images.py
+	$(VENV)/bin/python examples/private_images.py --plot demo.png
 
 test: $(VENV)/installed
 	XLA_FLAGS="$(strip $(XLA_FLAGS) $(TEST_FLAGS))" $(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile -m "$(MARKS)" $(TESTS)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -24,6 +25,25 @@ def time_in_turn(
                 calls += 1
             samples[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def ratios_in_turn(rivals: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Each rival's time over the first's, as the median of many rounds of one call each.
+
+    The calls of a round meet the same load, so this resolves a few percent where `time_in_turn`
+    does not. Their order is shuffled, since a call's speed depends on what ran before it.
+    """
+    for call in rivals.values():
+        jax.block_until_ready(call())
+    names, shuffler = list(rivals), random.Random(0)
+    rounds, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        rounds.append({})
+        for name in shuffler.sample(names, len(names)):
+            start = time.perf_counter()
+            jax.block_until_ready(rivals[name]())
+            rounds[-1][name] = time.perf_counter() - start
+    return {name: statistics.median(x[name] / x[names[0]] for x in rounds) for name in names}
 
 
 def hardware() -> str:

@@ -1,13 +1,13 @@
 """Trains an image classifier with DP-SGD in Flax.
 
 By default an MLP learns scikit-learn's digits. With `--data FOLDER`, the CNN of Tramer and Boneh
-(ICLR 2021) learns Fashion-MNIST or MNIST from IDX files, by default with their settings.
+(ICLR 2021) learns Fashion-MNIST or MNIST from IDX files, by default with their settings. The loss
+that it shows is the plan's noisy one, which epsilon covers.
 """
 
 import argparse
 import pathlib
 import sys
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -19,6 +19,11 @@ from flax.training.train_state import TrainState
 from tqdm import tqdm
 
 import optix_ops as ox
+
+# A guess among ten classes has a loss of 2.3. Each example's loss counts as at most 4.
+LOSS_RANGE = 0.0, 4.0
+# The loss is shown as the mean of so many steps, which has less noise than one.
+SMOOTHING = 10
 
 
 class MLP(nn.Module):
@@ -42,6 +47,18 @@ class Settings(NamedTuple):
     microbatch_size: int | None
 
 
+class History(NamedTuple):
+    """What is plotted, with NaN for what is still to come. It is saved with the state.
+
+    Attributes:
+      losses: the private loss of each step.
+      curve: epsilon and the held-out accuracy at each of `marks_of`.
+    """
+
+    losses: np.ndarray
+    curve: np.ndarray
+
+
 def main() -> None:
     args = parse_arguments()
     if args.data:
@@ -54,11 +71,13 @@ def main() -> None:
         num_examples=len(data.train_y),
         batch_size=args.batch_size or settings.batch_size,
         epochs=args.epochs,
-        clip_norm=0.1,
+        clip_norm=args.clip_norm,
+        clip_quantile=args.clip_quantile,
         delta=1e-5,
         epsilon=None if args.noise_multiplier else args.epsilon,
         noise_multiplier=args.noise_multiplier,
         bands=args.bands,
+        metrics={"loss": LOSS_RANGE},
     )
 
     def loss(params: optax.Params, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -72,7 +91,7 @@ def main() -> None:
 
     @jax.jit
     def step(state: TrainState, batch: ox.Batch) -> TrainState:
-        return state.apply_gradients(grads=grad(state.params, batch))
+        return state.apply_gradients(grads=grad.at(state)(state.params, batch))
 
     @jax.jit
     def accuracy(params: optax.Params) -> jax.Array:
@@ -80,9 +99,8 @@ def main() -> None:
 
     params = jax.jit(model.init)(jax.random.key(args.seed), data.train_x[:1])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    # Epsilon and test accuracy at each mark. It is saved with the state.
     marks = marks_of(plan)
-    curve = np.full((len(marks), 2), np.nan)
+    history = History(np.full(plan.steps, np.nan), np.full((len(marks), 2), np.nan))
     if args.checkpoints:
         import orbax.checkpoint as ocp
 
@@ -90,24 +108,30 @@ def main() -> None:
             args.checkpoints.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=1)
         )
         if manager.latest_step() is not None:
-            state, curve = manager.restore(None, args=ocp.args.StandardRestore((state, curve)))
+            state, history = manager.restore(None, args=ocp.args.StandardRestore((state, history)))
 
-    start = int(state.step)
+    start, measured = int(state.step), ""
     batches = plan.load((data.train_x, data.train_y), state)
     with tqdm(batches, initial=start, total=plan.steps, file=sys.stdout) as progress:
         for number, batch in enumerate(progress, start + 1):
             state = step(state, batch)
+            history.losses[number - 1] = plan.metrics(state)["loss"]
             if number in marks:
                 point = plan.epsilon_spent(state), float(accuracy(state.params))
-                curve[marks.index(number)] = point
-                progress.set_postfix_str("epsilon {:.2f}, accuracy {:.1%}".format(*point))
-                if args.checkpoints:
-                    manager.save(number, args=ocp.args.StandardSave((state, curve)))
-                    manager.wait_until_finished()
+                history.curve[marks.index(number)] = point
+                measured = ", epsilon {:.2f}, accuracy {:.1%}".format(*point)
+            recent = history.losses[:number][-SMOOTHING:].mean()
+            progress.set_postfix_str(f"private loss {recent:.2f}{measured}", refresh=False)
+            if number in marks and args.checkpoints:
+                manager.save(number, args=ocp.args.StandardSave((state, history)))
+                manager.wait_until_finished()
     print(f"{held_out} accuracy after the last step: {accuracy(state.params):.2%}")
+    if args.clip_quantile:
+        print(f"The bound went from {plan.clip_norm:.3g} to {plan.current_clip_norm(state):.3g}.")
     print(plan.report(state))
     if args.plot:
-        plot(curve.tolist(), args.plot)
+        plot(plan, history, held_out, args.plot)
+        print(f"The private loss and the accuracy are plotted in {args.plot}.")
 
 
 def marks_of(plan: ox.PrivacyPlan, count: int = 20) -> list[int]:
@@ -119,14 +143,35 @@ def marks_of(plan: ox.PrivacyPlan, count: int = 20) -> list[int]:
     return np.unique(np.minimum(cycles * plan.bands, plan.steps)).tolist()
 
 
-def plot(curve: Sequence[Sequence[float]], path: pathlib.Path) -> None:
+def smoothed_loss(plan: ox.PrivacyPlan, losses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each step's loss with those before it, and the deviation of that mean's error.
+
+    A step errs by its noise, and by the luck of its sample. An example is at most half the range
+    from its middle, so the second deviation is at most that over the root of the batch size.
+    """
+    window = np.ones(SMOOTHING)
+    counts = np.minimum(np.arange(len(losses)) + 1, SMOOTHING)
+    of_sample = np.ptp(LOSS_RANGE) / 2 / np.sqrt(plan.batch_size)
+    of_step = np.hypot(plan.metrics_noise["loss"], of_sample)
+    return np.convolve(losses, window)[: len(losses)] / counts, of_step / np.sqrt(counts)
+
+
+def plot(plan: ox.PrivacyPlan, history: History, held_out: str, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5, 3), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([epsilon for epsilon, _ in curve], [100 * share for _, share in curve], marker=".")
-    axes.set(xlabel="Epsilon spent, at delta = 1e-5", ylabel="Test accuracy (%)")
-    axes.grid(alpha=0.3)
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    steps, (means, deviations) = np.arange(plan.steps) + 1, smoothed_loss(plan, history.losses)
+    left.plot(steps, means, label=f"Mean of {SMOOTHING} steps")
+    band = means - 2 * deviations, means + 2 * deviations
+    left.fill_between(steps, *band, alpha=0.25, linewidth=0, label="Two standard errors")
+    left.set(xlabel="Step", ylabel="Private training loss")
+    left.legend()
+    epsilons, accuracies = history.curve.T
+    right.plot(epsilons, 100 * accuracies, marker=".")
+    right.set(xlabel="Epsilon spent, at delta = 1e-5", ylabel=f"{held_out} accuracy (%)")
+    for axes in left, right:
+        axes.grid(alpha=0.3)
     figure.savefig(path, dpi=130)
 
 
@@ -139,6 +184,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--epochs", type=float, default=40)
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--learning-rate", type=float)
+    parser.add_argument("--clip-norm", type=float, default=0.1)
+    parser.add_argument(
+        "--clip-quantile", type=float, help="let the bound follow this quantile of the norms"
+    )
     parser.add_argument(
         "--decay", type=float, default=0, help="the share of the run over which the rate falls to 0"
     )
@@ -152,7 +201,7 @@ def parse_arguments() -> argparse.Namespace:
         "--validate", action="store_true", help="measure on a part of the training set, for tuning"
     )
     parser.add_argument("--checkpoints", type=pathlib.Path, help="save here, and resume from here")
-    parser.add_argument("--plot", type=pathlib.Path, help="draw accuracy against epsilon here")
+    parser.add_argument("--plot", type=pathlib.Path, help="draw the loss and the accuracy here")
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
     return parser.parse_args()
 

@@ -16,6 +16,7 @@ import pytest
 from scipy import stats
 
 import optix_ops as ox
+from optix_ops._privacy._run._metrics import Extras
 from optix_ops._privacy._schemes import _banded
 from optix_ops._privacy._schemes._poisson import Poisson
 from tests.privacy.reference import seeded_system
@@ -174,13 +175,19 @@ def audited_checked_run(settings, program=straight, grad=by_example, key=None):
         for with_canary in False, True:
             run = Attacked(settings, update, with_canary, grad)
             claim = run.plan.epsilon_spent(program(run, first))
-            seen.append(np.split(np.array(run.seen, float), 2, axis=1))
-    (known_out, unknown_out), (known_in, unknown_in) = seen
-    # The best linear test for a shift in Gaussian noise.
+            seen.append(np.array(run.seen, float))
+    print(f"Claim: {claim:.2f}")
+    return claim, audited_by_the_best_linear_test(*seen)
+
+
+def audited_by_the_best_linear_test(seen_out, seen_in):
+    """Each has a row for each number that a run shows, and a column for each run."""
+    (known_out, unknown_out), (known_in, unknown_in) = (
+        np.split(seen, 2, axis=1) for seen in (seen_out, seen_in)
+    )
     covariance = np.cov(known_out) + 1e-3 * np.eye(len(known_out))
     weights = np.linalg.solve(covariance, known_in.mean(1) - known_out.mean(1))
-    print(f"Claim: {claim:.2f}")
-    return claim, audit(weights @ unknown_in, weights @ unknown_out)
+    return audit(weights @ unknown_in, weights @ unknown_out)
 
 
 @pytest.mark.sweep
@@ -224,6 +231,58 @@ def test_the_attack_exposes_past_noise_that_can_be_read(monkeypatch):
 
 def test_the_attack_exposes_a_person_who_is_clipped_by_row():
     claimed, found = audited_checked_run(PEOPLE, grad=by_row)
+    assert found > claimed
+
+
+# Metrics and the adaptive bound are single numbers, so here each step of a long run stands for a
+# run of one step. Half of the other examples are clipped, which holds the bound nearly still.
+OTHERS = np.tile(np.float32([0, 0, 1e9, -1e9]), 50)
+EXTRAS = SETTINGS | {
+    "num_examples": len(OTHERS) + 1,
+    "batch_size": len(OTHERS) + 1,
+    "noise_multiplier": 1.5,
+    "metrics": {"up": (-1, 1), "down": (-1, 1)},
+    "clip_quantile": 0.5,
+    "metrics_share": 0.75,
+}
+
+
+def audited_metrics_and_bound():
+    """The claim for one step, and the lower bound from all that a step shows."""
+
+    def loss(w, sizes):
+        return jnp.sum(sizes * w), {"up": sizes.sum(), "down": -sizes.sum()}
+
+    def observe(state, batch):
+        grads, _ = grad.at(state)(jnp.zeros(()), batch)
+        update, after = tx.update(grads, state)
+        bound, next_bound = plan.current_clip_norm(state), plan.current_clip_norm(after)
+        seen = [update / bound, jnp.log(next_bound / bound) * 10, *plan.metrics(after).values()]
+        return after, jnp.stack(seen) * plan.batch_size
+
+    plan, seen = ox.PrivacyPlan(**EXTRAS, steps=RUNS, runs=2), []
+    tx, grad = plan.optimizer(optax.identity()), plan.clipped_grad(loss, has_aux=True)
+    with seeded_system(0):
+        for canary in np.nan, 1e9:  # An example whose gradient is NaN is zeroed out.
+            state = tx.init(jnp.zeros(()))
+            batches = plan.load(np.append(OTHERS, np.float32(canary)), state)
+            stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
+            seen.append(np.array(jax.lax.scan(observe, state, stacked)[1], float).T)
+    claim = ox.PrivacyPlan(**EXTRAS, steps=1).epsilon
+    print(f"Claim: {claim:.2f}")
+    return claim, audited_by_the_best_linear_test(*seen)
+
+
+@pytest.mark.slow
+def test_the_attack_on_metrics_and_the_adaptive_bound_comes_near_the_claim_and_stays_under_it():
+    claimed, found = audited_metrics_and_bound()
+    assert 0.5 * claimed < found < claimed
+
+
+@pytest.mark.slow
+def test_the_attack_exposes_metrics_that_each_take_the_whole_share(monkeypatch):
+    monkeypatch.setattr(Extras, "gauge_noise", 1 / math.sqrt(EXTRAS["metrics_share"]))
+    claimed, found = audited_metrics_and_bound()
     assert found > claimed
 
 

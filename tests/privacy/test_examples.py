@@ -3,13 +3,17 @@ import json
 import pathlib
 import re
 import runpy
+import signal
+import subprocess
 import sys
 
 import jax
 import numpy as np
 import pytest
 
+import optix_ops as ox
 from tests.privacy.reference import normal
+from tests.processes import worker_environment
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 
@@ -31,7 +35,7 @@ def run(monkeypatch, capsys):
 def run_and_resume(run, tmp_path):
     """The output of private_images.py, after a first process died past its first checkpoint."""
 
-    def die_once_saved(progress, text):
+    def die_once_saved(progress, text, refresh):
         if any((tmp_path / "saved").iterdir()):
             raise InterruptedError
 
@@ -50,10 +54,34 @@ def accuracy(output):
 
 
 @pytest.mark.slow
-def test_the_demo_learns_the_digits(run):
-    output = run("private_images.py", "--epochs", 20)
+def test_the_demo_learns_the_digits_and_shows_its_private_loss(run, tmp_path):
+    output = run("private_images.py", "--epochs", 20, "--plot", tmp_path / "demo.png")
     assert accuracy(output) > 85
     assert "epsilon = 2.99" in output
+    first, *_, last = map(float, re.findall(r"private loss (-?[\d.]+)", output))
+    assert first > 1.5 and last < 1
+    assert (tmp_path / "demo.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_the_study_is_killed_and_resumes_within_its_budget(run, tmp_path):
+    command = [sys.executable, EXAMPLES / "private_study.py", tmp_path, "--kill-after", "85"]
+    killed = subprocess.run(command, env=worker_environment(), capture_output=True, text=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    output = run("private_study.py", tmp_path)
+    assert float(re.search(r"test accuracy ([\d.]+)", output)[1]) > 0.8
+    assert (tmp_path / "statement.md").read_text() in output
+
+    statement = ox.Budget(8.0, 1e-5, tmp_path / "ledger.jsonl").statement().to_dict()
+    charged = {release["name"]: release["charged_steps"] for release in statement["releases"]}
+    # The second run was saved at step 20 and killed at 25, within a block that ends at 26.
+    assert charged == {
+        "mean image": 1,
+        "rate 0.3": 60,
+        "rate 3.0": 66,
+        "rate 30.0": 60,
+        "validation accuracy": 1,
+    }
 
 
 @pytest.mark.slow

@@ -150,8 +150,8 @@ BY_FILE = {
         ),
         (
             "a refused step hides the data",
-            "_zero_unless(is_accepted, noised)",
-            "noised",
+            "_zero_unless(is_accepted, release.means)",
+            "release.means",
             "a_refused_step_and_all_later",
         ),
         (
