@@ -108,6 +108,7 @@ def test_init_weight_norm_finds_a_layer_in_a_call(call):
     chex.assert_trees_all_close((split["w"].g[0], split["b"]), expected, rtol=1e-5)
 
 
+@pytest.mark.sweep
 @hijax_only
 @each_of(jax.checkpoint, named, with_custom_vjp)
 def test_clipping_keeps_a_weight_in_a_call_as_factors(call):
@@ -155,6 +156,7 @@ def assert_examples_stay_apart(normalize):
     assert_close(jax.jit(grad)(np.zeros(3, "f"), x), [sum(map(normalized, wide(x)))], 1e-6)
 
 
+@pytest.mark.sweep
 @each_of(with_custom_jvp, with_custom_vjp, in_a_branch(nested))
 def test_code_with_a_batching_rule_sees_one_example_at_a_time_in_a_call(call):
     normalize = jax.custom_batching.custom_vmap(lambda x: x / jnp.linalg.norm(x))
@@ -190,6 +192,7 @@ def test_a_collective_in_a_call_is_refused(call):
         jax.vmap(grad, (None, 0), axis_name="devices")(jnp.zeros(()), jnp.ones((2, 3, 1)))
 
 
+@pytest.mark.sweep
 @hijax_only
 @each_of(jax.checkpoint, with_custom_jvp, with_custom_vjp, mapped)
 def test_an_ensemble_of_ragged_scans_has_the_gradient_of_lax_scan(call):

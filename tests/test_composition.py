@@ -69,6 +69,7 @@ def adamw(p, g, m, v, t):
     return p - 0.1 * (m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.99**t)) + 1e-8) + 0.01 * p), m, v
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("optimizer", "reference"),
     [

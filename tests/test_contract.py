@@ -177,6 +177,7 @@ def test_dtypes(row, dtype):
     assert dtype not in [leaf.dtype for leaf in jax.tree.leaves(state)]
 
 
+@pytest.mark.sweep
 @every_optimizer
 def test_compiles_once(row):
     tx, traces = row.make(), []
@@ -219,6 +220,7 @@ def test_sharded_parameters(row, axis_type):
     assert_same(history, baseline(row)[0])
 
 
+@pytest.mark.sweep
 @for_each(row for row in OPTIMIZERS if "learning_rate" in row.numbers)
 def test_a_schedule_is_read_at_every_step_from_zero(row):
     rate = row.numbers["learning_rate"]

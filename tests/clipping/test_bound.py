@@ -34,6 +34,7 @@ def test_each_loss_goes_the_way_of_its_name(way):
     assert ox.clipped_grad(LOSSES[way], 1.0).explain(W, batch_of(4)).leaves["<root>"].way == way
 
 
+@pytest.mark.sweep
 @both_ways
 @one_row_or_more
 def test_rows_that_are_masked_or_not_finite_add_exactly_nothing(way, rows):
@@ -52,6 +53,7 @@ def test_rows_that_are_masked_or_not_finite_add_exactly_nothing(way, rows):
                     )
 
 
+@pytest.mark.sweep
 @both_ways
 @one_row_or_more
 def test_no_square_overflows_or_vanishes(way, rows):

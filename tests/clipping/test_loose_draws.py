@@ -150,6 +150,7 @@ def each_of(*functions):
     return pytest.mark.parametrize("layer", functions, ids=lambda f: f.__name__)
 
 
+@pytest.mark.sweep
 @each_of(in_a_checkpoint, drawn_again_by_custom_vjp, through_a_barrier)
 def test_the_backward_pass_sees_each_examples_own_mask(layer):
     check_own_draws(layer)

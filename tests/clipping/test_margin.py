@@ -55,6 +55,7 @@ def test_a_tensor_core_counts_three_times(platform):
     assert squares((40, 24), (a, d))[1] == pytest.approx(times * UNIT * dense_error(a, d), rel=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("k_shape", [(1, 24), (40, 1)])
 @pytest.mark.parametrize("rows", [1, 7])
 def test_all_three_kinds_of_term(k_shape, rows):

@@ -45,6 +45,7 @@ def test_rows_that_cancel_keep_the_bound_and_fill_it(platform, dtype):
     assert min(norms) >= 0.99e-3
 
 
+@pytest.mark.sweep
 def test_ordinary_rows_lose_only_what_the_platform_rounds(platform):
     a, d = normal(5, ROWS, WIDTH), normal(5, ROWS, WIDTH, seed=1)
     each = np.einsum("bti,bto->bio", wide(a), wide(d))
@@ -119,6 +120,7 @@ def test_finite_differences_are_within_a_hundredth_of_the_loop(h):
     check_against_loop(loss, NETWORK, normal(6, 1), 0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("microbatch_size", [None, 4])
 def test_twin_networks_on_near_inputs(microbatch_size):
     def loss(params, x):
@@ -203,6 +205,7 @@ def test_a_weight_that_underflows_in_a_factor_cannot_undo_a_cancellation():
     assert norm([result]) == pytest.approx(1e-30, rel=1e-5, abs=0)
 
 
+@pytest.mark.sweep
 def test_rounding_a_weighted_factor_cannot_undo_a_mild_cancellation(platform):
     """Two rows cancel but for about a tenth: too little for the margin to put them in doubt."""
     grad, rng = jax.jit(ox.clipped_grad(product, 1.0)), np.random.default_rng(0)

@@ -82,6 +82,7 @@ def test_follows_the_reference_and_skips_what_is_not_finite(team):
     assert (state.count, state.skipped.tolist()) == (10, [1, 1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("team", ["auto shards", "explicit shards"])
 def test_each_device_holds_only_its_shard_and_nothing_is_gathered_whole(team):
     (step, runs), tx = history(team), optimizer(team)

@@ -87,6 +87,7 @@ def test_follows_the_reference_through_every_stage(team):
         assert len({np.asarray(shard.data).tobytes() for shard in leaf.addressable_shards}) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("team", TEAMS)
 def test_a_gradient_that_is_not_finite_makes_all_skip(team):
     (params, state), (_, step), front = nonzero_start(team), full_optimizer(team), FRONT[team]

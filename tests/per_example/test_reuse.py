@@ -42,6 +42,7 @@ def loss_of(layer):
     return lambda v, x: jnp.sum(jnp.sin(layer(v, x)) * normal(1, 2, 96))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_layer_and_the_norms_share_one_product(name):
     v, layer = LAYERS[name]

@@ -32,6 +32,7 @@ def gaussian_epsilon(mu, delta):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("examples", "batch", "epochs", "epsilon", "delta", "noise", "limit"),
     [  # The noise is what the first release calibrated, with dp-accounting.
@@ -142,6 +143,7 @@ def test_a_tiny_rate_gets_an_answer_and_too_many_steps_a_refusal():
             request()
 
 
+@pytest.mark.slow
 def test_dp_accounting_gets_the_same_epsilon_from_the_event():
     plan = make_plan(steps=9)
     assert by_dp_accounting(plan.dp_event()) == pytest.approx(plan.epsilon, rel=1e-6)

@@ -43,6 +43,7 @@ def a_mean(budget, epsilon=0.5, **options):
     return budget.mean(lambda x: x.mean(), X, bounds=(0, 60), epsilon=epsilon, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_runs_and_means_add_up_as_dp_accounting_has_it(on_disk, path):
     budget, plan = process(path if on_disk else None, steps=10)

@@ -98,6 +98,7 @@ def test_accelerators_draw_the_same_numbers(patch):
     assert_follows_the_formula(np.asarray(draw([np.zeros((7, 143), "f")])[0]), 0, "a")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_sharded_leaf_gets_the_same_noise_and_each_device_draws_its_own_part(drawn, kind):
     leaves, expected = drawn

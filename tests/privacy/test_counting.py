@@ -116,6 +116,7 @@ def test_a_second_pass_is_refused_at_its_second_batch():
             next(batches)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bands", [1, 3])
 def test_sixteen_looks_are_free(bands):
     plan = make_plan(bands=bands)

@@ -67,6 +67,7 @@ def assert_is_the_loop(clipped, batch, w=W, decay=1.0):
 DATA = ox.ragged.pack(DOCS), LABELS, IDS
 
 
+@pytest.mark.slow
 def test_a_run_takes_every_step_on_the_sum_of_a_loop_over_documents():
     plan, traces = make_plan(), []
     tx = plan.optimizer(optax.sgd(0.1), key=0)

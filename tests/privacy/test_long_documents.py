@@ -76,6 +76,7 @@ def temporary_bytes(step, *arguments):
     return jax.jit(step).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_a_batch_and_its_step_take_memory_in_proportion_to_its_rows():
     batches = load(flat([200_000] + [20] * 999), 1000, batch_size=500, steps=8)
     by_size = {bytes_of(batch): batch for batch in batches}
@@ -108,6 +109,7 @@ def test_every_way_in_takes_memory_in_proportion_to_the_rows(through):
     assert found < 8 * table[0].nbytes * 32_000
 
 
+@pytest.mark.slow
 def test_outliers_have_the_gradients_of_a_loop_in_any_order_of_the_rows():
     assert_is_the_loop(GRAD(W, whole()))
     losses, clipped = ox.reveal(GRAD(W, jax.tree.map(lambda x: x[::-1], whole())))
@@ -143,6 +145,7 @@ def test_the_rows_of_several_processes_join_to_the_batch():
     jax.tree.map(np.testing.assert_array_equal, joined, data.read(indices))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("lengths", "most"),
     [

@@ -82,6 +82,7 @@ def test_without_noise_each_step_follows_the_formulas(changes, options):
         assert plan.current_clip_norm(state) == pytest.approx(bound, rel=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bands", [1, 3])
 def test_the_noise_of_each_part_is_that_of_its_share(bands):
     share, ranges = 0.36, {"loss": (-4, 4), "zero": (-1, 1)}

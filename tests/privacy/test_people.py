@@ -63,6 +63,7 @@ def test_the_mean_of_a_persons_gradients_is_clipped_as_one(microbatch_size, widt
     np.testing.assert_allclose(ox.reveal(jax.jit(grad.norms)(PARAMS, batch)), norms, 1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 1e15, np.nan])
 def test_all_of_one_persons_rows_move_the_sum_by_at_most_the_bound(size):
     data = tuple(np.where(PEOPLE[:, None] == 7, size * x, x) for x in DATA)

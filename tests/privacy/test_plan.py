@@ -85,6 +85,7 @@ def test_full_batches_give_the_gaussian_mechanisms_closed_form():
     np.testing.assert_array_equal(indices_in(batch), np.arange(200))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("target", "epochs"), [(0.1, 1), (1.0, 10), (2.0, 0.1), (5.0, 40)])
 def test_calibration_is_tight_and_never_above_the_target(target, epochs):
     plan = ox.PrivacyPlan(**SETTINGS, epsilon=target, epochs=epochs)

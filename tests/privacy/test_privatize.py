@@ -36,6 +36,7 @@ def test_paddles_dpsgd_test():
     np.testing.assert_allclose(actual, wide(param) - 0.001 * wide(grads).mean(0), atol=1e-7)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", ["unclipped", "clipped", "mixed"])
 def test_paddles_recorded_trajectories(case):
     run = recorded("dpsgd", case)

@@ -38,6 +38,7 @@ def stack(*trees):
     return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bands", [1, 3])
 def test_a_refused_step_and_all_later_ones_change_nothing(bands):
     plan, seen = make_plan(bands=bands), []
@@ -140,6 +141,7 @@ def test_the_batches_that_a_retry_has_freed_fit_its_run_no_more():
     assert latching(old[1:2], state)[1].private_steps == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("in_axes", [(0, None, None), (0, 0, None), (0, 0, 0)])
 def test_models_under_vmap_cannot_share_a_batch(in_axes):
     state, batches = start()

@@ -16,6 +16,7 @@ def secrets_of(batch):
     return np.concatenate([body.noise_secret, body.memory_secret])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bands", [1, 2])
 def test_nothing_that_is_saved_or_printed_holds_a_secret_or_a_hash_of_the_data(bands):
     plan = make_plan(bands=bands)

@@ -60,6 +60,7 @@ def test_sharded_parameters_stay_sharded(kind):
         assert kind == AxisType.Auto or x.sharding.is_equivalent_to(start[name].sharding, x.ndim)
 
 
+@pytest.mark.slow
 def test_inside_shard_map_the_sums_are_added_before_the_noise():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     local = PLAN.clipped_grad(loss, microbatch_size=4)

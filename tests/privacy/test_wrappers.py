@@ -112,6 +112,7 @@ def test_around_the_others_are_refused(name):
         train(make_plan().load(DATA, state), state, update=tx.update)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("reset_state", [False, True])
 def test_lookahead_is_right_inside_and_around_unless_it_resets_the_state(reset_state):
     params = optax.LookaheadParams.init_synced(PARAMS)

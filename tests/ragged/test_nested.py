@@ -82,6 +82,7 @@ def test_a_cell_that_is_not_due_cannot_spoil_the_gradient():
     chex.assert_trees_all_close(grad, (1 - 1 + 0.5) + (-3 + 8))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("level", "wanted"), [(0, [3340]), (1, [330, 40])])
 def test_documents_may_be_any_outer_level(level, wanted):
     def run(xs):

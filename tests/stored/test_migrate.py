@@ -69,6 +69,7 @@ def test_every_stored_file_is_tested():
     assert {path.stem for path in FOLDER.glob("*.msgpack")} == {*CASES, *OLD, *train_states}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", OLD)
 def test_an_old_run_goes_on_under_a_plan(name, tmp_path):
     stored, (plan, tx, blank), (*_, inner, epsilon) = read(name)["saved"], like(name), OLD[name]
@@ -111,6 +112,7 @@ def test_a_train_state_of_each_release(version):
     assert len(plan.load(DATA, state)) == 6
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["privatize", "dpsgd", "dpadam"])
 def test_an_old_transformation_goes_on_as_itself_with_a_new_key(name):
     stored, blank = read(name)["saved"], start(f"{name}_3")

@@ -29,6 +29,7 @@ def without_noise_bits(run):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_the_next_step(name):
     saved, expected = restore(name)
