@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from scipy import signal
 
 import optix_ops as ox
 from tests.optimizers.checkpoints import round_trips
@@ -94,8 +95,8 @@ def test_the_noise_of_each_part_is_that_of_its_share(bands):
     def observe(state, batch):
         noise, after = step(w, state, batch)
         before = plan.current_clip_norm(state)
-        count = jnp.log(plan.current_clip_norm(after) / before) / -0.1
-        return after, (jnp.stack([*plan.metrics(after).values(), count, noise[0] / before]), noise)
+        count, noise = jnp.log(plan.current_clip_norm(after) / before) / -0.1, noise / before
+        return after, (jnp.stack([*plan.metrics(after).values(), count, noise[0]]), noise)
 
     state = tx.init(w)
     batches = jax.tree.map(lambda *xs: np.stack(xs), *plan.load(np.zeros(60, "f"), state))
@@ -106,8 +107,12 @@ def test_the_noise_of_each_part_is_that_of_its_share(bands):
     np.testing.assert_allclose(seen[:, :3].std(0), [4 * one, one, one], rtol=0.06)
     assert np.all(abs(seen[:, :3].mean(0)) < 0.1 * seen[:, :3].std(0))
     assert np.all(abs(np.corrcoef([*seen[1:].T, *seen[:-1, :3].T]) - np.eye(7)) < 0.1)
-    weight = state.noise_memory.band_weights[0].item() if bands > 1 else 1
-    assert noises[0].std() == pytest.approx(2.0 / 0.8 / 12 / weight, rel=0.1)
+    weights = np.asarray(state.noise_memory.band_weights) if bands > 1 else [1]
+    # The bound wanders far, and in units of each step's bound the fresh noise stays as large.
+    assert np.ptp(np.cumsum(-0.1 * seen[:, 2])) > np.log(2)
+    deviations = signal.lfilter(weights, 1, noises, axis=0).std(1) / (2.0 / 0.8 / 12)
+    np.testing.assert_allclose(deviations, 1, rtol=0.2)  # One step's 400 entries err by 3.5%.
+    assert deviations.mean() == pytest.approx(1, rel=0.01)
     assert plan.epsilon == make_plan(steps=1500, bands=bands).epsilon
 
 
