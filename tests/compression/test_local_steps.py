@@ -97,6 +97,7 @@ def test_each_device_holds_only_its_shard_and_nothing_is_gathered_whole(team):
     assert not re.search(r"f32\[(1,)?(30,52|1560)\]", step.as_text())
 
 
+@pytest.mark.slow
 def test_only_a_round_sends_anything_and_the_report_counts_it():
     text = history("mesh")[0].as_text()
     found = re.findall(r"= (\w+)\[(.*)\]\S* (all-\S+|collective-\S+|reduce-scatter)\((.*)", text)

@@ -80,6 +80,7 @@ def test_weight_decay_needs_the_parameters():
         tx.update(np.ones(2), tx.init(np.ones(2)))
 
 
+@pytest.mark.slow
 def test_derivatives_to_second_order():
     @jax.jit
     def updates(param, grads, *hyperparams):

@@ -190,7 +190,7 @@ def audited_by_the_best_linear_test(seen_out, seen_in):
     return audit(weights @ unknown_in, weights @ unknown_out)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "program"),
     [
@@ -209,6 +209,7 @@ def test_the_attack_on_a_checked_run_comes_near_its_claim_and_stays_under_it(set
     assert 0.5 * claimed < found < claimed
 
 
+@pytest.mark.slow
 def test_the_attack_exposes_groups_in_the_wrong_order(monkeypatch):
     sample = _banded.Banded.sample
     monkeypatch.setattr(_banded.Banded, "sample", lambda *a: sample(*a[:-1], a[-1] // 4))

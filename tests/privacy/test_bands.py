@@ -168,6 +168,7 @@ def test_a_refused_step_stores_nothing():
     chex.assert_trees_all_equal(refused.noise_memory, state.noise_memory)
 
 
+@pytest.mark.slow
 def test_epsilon_follows_from_the_updates_and_the_batches():
     sizes = {"num_examples": 3001, "batch_size": 300, "bands": 3}
     # The run is made longer, by a plan that would have chosen other coefficients.

@@ -43,7 +43,7 @@ def a_mean(budget, epsilon=0.5, **options):
     return budget.mean(lambda x: x.mean(), X, bounds=(0, 60), epsilon=epsilon, **options)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_runs_and_means_add_up_as_dp_accounting_has_it(on_disk, path):
     budget, plan = process(path if on_disk else None, steps=10)
@@ -134,6 +134,7 @@ def test_with_less_than_half_of_the_room_that_it_needs_a_resume_is_refused(after
             plan.load(None, checkpoint)
 
 
+@pytest.mark.slow
 def test_a_cut_cycle_is_charged_and_the_run_keeps_its_length(path):
     settings = {"steps": 12, "bands": 4}
     checkpoint = killed(path, after=5, checkpoint=5, **settings)
@@ -172,6 +173,7 @@ def test_steps_that_were_taken_without_the_budget_are_recorded_though_they_do_no
     assert "More was spent than the budget" in str(budget.statement())
 
 
+@pytest.mark.slow
 def test_copies_of_a_plan_do_not_share_what_was_granted(path):
     budget, plan = process(path, steps=1000)
     first = init(plan)

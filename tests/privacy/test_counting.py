@@ -313,6 +313,7 @@ def test_with_bands_no_example_has_more_chances_than_are_counted(seed):
             plan, data = make_plan(steps=30, bands=5), rng.permutation(X)
 
 
+@pytest.mark.slow
 def test_a_plan_adopts_the_noise_of_a_run_if_that_fits_its_budget():
     plan = make_plan(epsilon=1.0, noise_multiplier=None)
     for factor, fits in (1.5, True), (0.9, False):

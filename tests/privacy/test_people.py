@@ -81,6 +81,7 @@ def test_all_of_one_persons_rows_move_the_sum_by_at_most_the_bound(size):
     assert moved <= 1 + 1e-6
 
 
+@pytest.mark.slow
 def test_people_are_sampled_and_give_all_their_rows_or_a_fresh_uniform_subset():
     taken, given = np.zeros(8), np.zeros(60)
     pairs = np.zeros((60, 60))

@@ -185,6 +185,7 @@ def test_per_layer_and_automatic_clipping_work_through_the_plan():
         assert noised[1:].std() == pytest.approx(0.02 * 5 / 20, rel=0.015)
 
 
+@pytest.mark.slow
 def test_batches_are_independent_poisson_samples_of_one_shape():
     plan = make_plan(steps=4000)
     chosen = np.zeros((4000, 200), bool)

@@ -165,7 +165,7 @@ def restored(tree, blank, folder):
     return through_orbax(tree, blank, folder)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", [linen, haiku, equinox, nnx_state])
 def test_train_save_restore_train_and_export(framework, tmp_path):
     setup = framework()
