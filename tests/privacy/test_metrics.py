@@ -95,7 +95,8 @@ def test_the_noise_of_each_part_is_that_of_its_share(bands):
     def observe(state, batch):
         noise, after = step(w, state, batch)
         before = plan.current_clip_norm(state)
-        count, noise = jnp.log(plan.current_clip_norm(after) / before) / -0.1, noise / before
+        count = jnp.log(plan.current_clip_norm(after) / before) / -0.1
+        noise /= before
         return after, (jnp.stack([*plan.metrics(after).values(), count, noise[0]]), noise)
 
     state = tx.init(w)
@@ -111,6 +112,7 @@ def test_the_noise_of_each_part_is_that_of_its_share(bands):
     # The bound wanders far, and in units of each step's bound the fresh noise stays as large.
     assert np.ptp(np.cumsum(-0.1 * seen[:, 2])) > np.log(2)
     deviations = signal.lfilter(weights, 1, noises, axis=0).std(1) / (2.0 / 0.8 / 12)
+    assert deviations[0] == pytest.approx(1, rel=0.1)
     np.testing.assert_allclose(deviations, 1, rtol=0.2)  # One step's 400 entries err by 3.5%.
     assert deviations.mean() == pytest.approx(1, rel=0.01)
     assert plan.epsilon == make_plan(steps=1500, bands=bands).epsilon
