@@ -2,10 +2,36 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
+
+from optix_ops._trees import Name
+
+
+class FrozenLeaf(NamedTuple):
+    """An array of the parameters that has `None` for its gradient."""
+
+    name: Name
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Selection:
+    """What `wrt=` left out of a gradient.
+
+    Attributes:
+      frozen: the arrays whose updates are zeros. An optimizer may get no parameters to go by.
+      filter: `wrt`, if it was a filter of NNX.
+      bound_share: the share of the bound that an example can use. It is below 1 if `clip_norm` is a
+        tree, and all leaves under one of its bounds are frozen.
+    """
+
+    frozen: tuple[FrozenLeaf, ...]
+    filter: Hashable | None
+    bound_share: float
 
 
 @jax.tree_util.register_dataclass
@@ -71,6 +97,7 @@ class Clipped:
         taken to share a bound.
       receipt: for a `Batch`, arrays that say which rows the sum is of. Adding the sums of two
         chunks adds their receipts. For any other batch it is `None`.
+      selection: with `wrt=`, what was left out.
     """
 
     value: jax.Array
@@ -78,6 +105,7 @@ class Clipped:
     dtype: np.dtype | None = dataclasses.field(default=None, metadata={"static": True})
     leaves: int | None = dataclasses.field(default=None, metadata={"static": True})
     receipt: Receipt | None = None
+    selection: Selection | None = dataclasses.field(default=None, metadata={"static": True})
 
     __array_ufunc__ = None
 

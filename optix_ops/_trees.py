@@ -9,6 +9,8 @@ import numpy as np
 
 # A nest of containers, with arrays or anything else as its leaves.
 PyTree = Any
+# The keys on the way to a leaf, as text. They are the same whatever the containers.
+Name = tuple[str, ...]
 
 
 def is_array(x: object) -> bool:
@@ -18,6 +20,18 @@ def is_array(x: object) -> bool:
 def is_weight(x: PyTree) -> bool:
     """Whether `x` is an array that can have a gradient."""
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def is_number_array(x: PyTree) -> bool:
+    """Whether `x` is an array to which zeros can be added, which a key is not."""
+    return is_array(x) and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number))
+
+
+def name_of(path: jax.tree_util.KeyPath) -> Name:
+    """NNX keeps each array as the `value` of a variable, or not, and that is no part of a name."""
+    is_in_variable = path[-1:] == (jax.tree_util.GetAttrKey("value"),)
+    keys = path[:-1] if is_in_variable else path
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def take(

@@ -64,6 +64,11 @@ class Bounds:
         """These bounds in the same proportions, with another total."""
         return dataclasses.replace(self, values=[total * (x / self.total) for x in self.values])
 
+    def share_in_use(self, group_sizes: Sequence[int]) -> float:
+        """The share of the total that comes from the bounds which have any leaves under them."""
+        in_use = [float(x) for x, size in zip(self.values, group_sizes, strict=True) if size]
+        return math.hypot(*in_use) / float(self.total)
+
     def group_sizes(self, tree: PyTree) -> list[int]:
         """How many leaves of `tree` fall under each bound."""
         try:
@@ -88,14 +93,16 @@ def clipped_sums(
     mask: jax.Array,
     automatic: bool = False,
     onto: Sequence[jax.Array] | None = None,
+    factors: jax.Array | None = None,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """Each example's norm; and for each leaf, `onto` plus the clipped gradients.
 
     An example that is masked out adds nothing. Nor does one that is not finite, whose norm is inf.
+    `factors` has a number from 0 to 1 for each example, which scales its clipped gradient.
     """
     weighs = [jax.tree_util.Partial(_normalize if automatic else _clip, x) for x in bounds]
     starts = None if onto is None else grouped(onto, group_sizes)
-    norms, sums = weighted_sums(grouped(gradients, group_sizes), weighs, mask, starts)
+    norms, sums = weighted_sums(grouped(gradients, group_sizes), weighs, mask, starts, factors)
     return functools.reduce(jnp.hypot, norms), jax.tree.leaves(sums)
 
 

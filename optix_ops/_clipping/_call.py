@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.typing import ArrayLike
 
+from optix_ops._clipped import FrozenLeaf
 from optix_ops._clipping import _draws, _stacks
 from optix_ops._clipping._batch import Batch, message_of, rows_of
 from optix_ops._clipping._masks import parse_mask
@@ -58,8 +59,10 @@ class Call:
       apply: the user's loss, as a function of the shared arrays, a batch and its key.
       fixed_parameters: how many of the first `shared.constants` belong to the parameters.
       data_set_rows: for a `Batch`, how many rows the whole data set has.
+      frozen: the arrays that `wrt=` leaves without a gradient.
       keys: the positions in `shared.constants` of the keys that each example folds.
       fetch: while the examples are documents that lie outside their rows, what brings them in.
+      cut_to: if the loss cannot take documents at their size, the rows that it gets of them.
     """
 
     weights: PyTree
@@ -70,8 +73,10 @@ class Call:
     apply: Apply
     fixed_parameters: int
     data_set_rows: int | None
+    frozen: tuple[FrozenLeaf, ...]
     keys: Sequence[int] = ()
     fetch: _stacks.Fetch | None = None
+    cut_to: int | None = None
 
     @classmethod
     def parse(
@@ -109,7 +114,9 @@ class Call:
         weights, examples = take(params.trained, is_weight)[0], jax.tree.map(jnp.asarray, examples)
         fixed = sum(map(is_array, jax.tree.leaves(model))) - len(shared.weights)
         mask = jnp.asarray(mask)
-        call = cls(weights, shared, examples, mask, message, apply, fixed, data_set_rows)
+        call = cls(
+            weights, shared, examples, mask, message, apply, fixed, data_set_rows, params.frozen
+        )
         return call if message is None else dataclasses.replace(call, keys=call._find_keys())
 
     def loss_of(self, shared: Shared, example: Examples, copies: int = 1) -> PyTree:
@@ -118,9 +125,14 @@ class Call:
         for i in self.keys:
             assert example.identity is not None
             constants[i] = _draws.folded(constants[i], example.identity)
-        data = self.fetch(example.data) if self.fetch else example.data
-        batch = _draws.repeated(jax.tree.map(lambda x: x[None], data), copies)
+        batch = _draws.repeated(self.batch_of(example), copies)
         return self.apply(Shared(shared.weights, constants), batch, example.key)
+
+    def batch_of(self, example: Examples) -> PyTree:
+        """The data of one example as a batch of one, with its documents brought in."""
+        data = self.fetch(example.data) if self.fetch else example.data
+        batch = jax.tree.map(lambda x: x[None], data)
+        return _stacks.resized(batch, self.cut_to) if self.cut_to else batch
 
     def trace(self, shared: Shared, examples: Examples, size: int) -> core.Jaxpr:
         """The loss's program on a batch of `size` rows, with the constants as its inputs."""

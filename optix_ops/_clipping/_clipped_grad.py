@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optix_ops._checks import check_flag, check_function, check_integer, is_traced, warn
-from optix_ops._clipped import Clipped, Readings, Receipt, mark_of
+from optix_ops._clipped import Clipped, Readings, Receipt, Selection, mark_of
 from optix_ops._clipping import _diagnose, _models
 from optix_ops._clipping._batch import Batch
 from optix_ops._clipping._bounds import Bounds, clipped_sums
@@ -22,6 +22,8 @@ from optix_ops._clipping._microbatches import Sums
 from optix_ops._clipping._over_examples import OverExamples
 from optix_ops._clipping._private import Private, conceal
 from optix_ops._clipping._rows import ROW_COUNT
+from optix_ops._clipping._weights import WeightFn, Weighting
+from optix_ops._clipping._wrt import Wrt
 from optix_ops._per_example import Gradients
 from optix_ops._trees import PyTree
 
@@ -33,6 +35,9 @@ class Options(TypedDict, total=False):
     microbatch_size: int | None
     automatic: bool
     check_loss: bool
+    wrt: PyTree
+    weight: WeightFn | None
+    max_weight: float | None
 
 
 def clipped_grad(
@@ -43,6 +48,9 @@ def clipped_grad(
     microbatch_size: int | None = None,
     automatic: bool = False,
     check_loss: bool = True,
+    wrt: PyTree = None,
+    weight: WeightFn | None = None,
+    max_weight: float | None = None,
 ) -> "ClippedGrad":
     """Like `jax.grad`, but gives the sum of the examples' gradients, each clipped.
 
@@ -81,6 +89,12 @@ def clipped_grad(
         that counts the padding of a document, or that reads an array with a row for each example
         of the data set other than by indexing it with the batch. `False` says that the loss means
         what it should on one example.
+      wrt: which leaves are trained: a tree of booleans that is a prefix of `params`, a function of
+        `params` that gives one, or a filter of Flax NNX. The others have `None` for a gradient,
+        take no share of `clip_norm`, and get updates of zero from `PrivacyPlan.optimizer`.
+      weight: a function from a batch of one example to its weight, such as that of its class. The
+        gradient is scaled after clipping by `weight / max_weight`, held to [0, 1]. NaN counts as 0.
+      max_weight: with `weight`, a public bound on the weights.
 
     Example:
       >>> import jax.numpy as jnp, optix_ops as ox
@@ -89,8 +103,9 @@ def clipped_grad(
       >>> clipped.value.round(3).tolist(), clipped.bound
       ([4.0, 4.0], 5.0)
     """
-    bounds = Bounds.parse("clipped_grad", clip_norm)
-    return ClippedGrad(loss_fn, bounds, False, has_aux, microbatch_size, automatic, check_loss)
+    name, flags = "clipped_grad", (has_aux, microbatch_size, automatic, check_loss)
+    chosen = Wrt.parse(name, wrt), Weighting.parse(name, weight, max_weight)
+    return ClippedGrad(loss_fn, Bounds.parse(name, clip_norm), False, *flags, *chosen)
 
 
 def clipped_value_and_grad(
@@ -101,6 +116,9 @@ def clipped_value_and_grad(
     microbatch_size: int | None = None,
     automatic: bool = False,
     check_loss: bool = True,
+    wrt: PyTree = None,
+    weight: WeightFn | None = None,
+    max_weight: float | None = None,
 ) -> "ClippedGrad":
     """Like `clipped_grad`, but gives `(losses, grads)`, or `((losses, aux), grads)`.
 
@@ -114,8 +132,9 @@ def clipped_value_and_grad(
       >>> losses.tolist()
       [2.0, 60.0]
     """
-    bounds = Bounds.parse("clipped_value_and_grad", clip_norm)
-    return ClippedGrad(loss_fn, bounds, True, has_aux, microbatch_size, automatic, check_loss)
+    name, flags = "clipped_value_and_grad", (has_aux, microbatch_size, automatic, check_loss)
+    chosen = Wrt.parse(name, wrt), Weighting.parse(name, weight, max_weight)
+    return ClippedGrad(loss_fn, Bounds.parse(name, clip_norm), True, *flags, *chosen)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,6 +148,8 @@ class ClippedGrad:
     _microbatch_size: int | None
     _automatic: bool
     _check_loss: bool
+    _wrt: Wrt | None = None
+    _weighting: Weighting | None = None
     # A plan's: what to read of each example, and how to find an adaptive bound in a state.
     _gauges: Gauges | None = None
     _bound_in: Callable[[PyTree], jax.Array] | None = None
@@ -168,10 +189,13 @@ class ClippedGrad:
             gradients: Sequence[Gradients],
             mask: jax.Array,
             onto: Sums | None,
+            factors: jax.Array | None,
         ) -> tuple[jax.Array | None, Sums]:
             self._warn_of_built_leaves(call, gradients)
             bounds, automatic = self._bounds_at(adapted).values, self._automatic
-            norms, sums = clipped_sums(gradients, bounds, group_sizes, mask, automatic, onto)
+            norms, sums = clipped_sums(
+                gradients, bounds, group_sizes, mask, automatic, onto, factors
+            )
             return norms if self._gauges else None, sums
 
         losses, aux, norms, sums = self._checked.run(
@@ -183,8 +207,12 @@ class ClippedGrad:
         if call.message is not None:
             receipts = _receipts(call.message, sums, self._readings(call, losses, aux, norms))
             losses, aux = conceal((losses, aux))
+        selection = None
+        if self._wrt:
+            share = self._bounds.share_in_use(group_sizes)
+            selection = Selection(call.frozen, self._wrt.filter, share)
         marked = (
-            Clipped(total, bound, jnp.result_type(weight), len(weights), receipt)
+            Clipped(total, bound, jnp.result_type(weight), len(weights), receipt, selection)
             for total, weight, receipt in zip(sums, weights, receipts, strict=True)
         )
         grads = jax.tree.unflatten(structure, marked)
@@ -280,7 +308,8 @@ class ClippedGrad:
     @property
     def _checked(self) -> OverExamples:
         """`diagnose` and `explain` go without the check, to show what a refused loss would do."""
-        return dataclasses.replace(self._over_examples, check_loss=bool(self._check_loss))
+        check, weighting = bool(self._check_loss), self._weighting
+        return dataclasses.replace(self._over_examples, check_loss=check, weighting=weighting)
 
     def _parse(
         self,
@@ -292,7 +321,8 @@ class ClippedGrad:
         key: jax.Array | None,
     ) -> Call:
         # With plain arrays the gradient has the tree of the whole model, even of an NNX one.
-        parts = _models.split_model(params) if isinstance(batch, Batch) else _models.whole(params)
+        is_whole = not isinstance(batch, Batch) and self._wrt is None
+        parts = _models.whole(params) if is_whole else _models.split_model(params, self._wrt)
         name = self._bounds.function
         return Call.parse(name, self._loss_fn, parts, batch, args, kwargs, mask, key)
 

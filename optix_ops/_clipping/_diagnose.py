@@ -97,7 +97,7 @@ def norms(over: OverExamples, call: Call) -> jax.Array:
     """The norm of each row's whole gradient."""
 
     def reduce(
-        gradients: Sequence[Gradients], mask: jax.Array, _: object
+        gradients: Sequence[Gradients], mask: jax.Array, *_: object
     ) -> tuple[jax.Array, Sums]:
         return _per_example.norms([gradients], mask)[0], []
 
@@ -150,6 +150,7 @@ def _measure(
     gradients: Sequence[Gradients],
     mask: jax.Array,
     onto: Sums | None,
+    _: object,
 ) -> tuple[_Measures, Sums]:
     """The measures of each row, and the sum of the finite gradients, unclipped."""
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import Partial
 
 from optix_ops._clipping import _people, _stacks
@@ -18,14 +19,18 @@ from optix_ops._clipping._loss_check import check_loss
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._microbatches import Sums, in_microbatches, zero_where_not
 from optix_ops._clipping._padding_check import check_padding
+from optix_ops._clipping._too_long import check_positions, holds_text, within_the_model
+from optix_ops._clipping._weights import Weighting
 from optix_ops._jaxpr import Traced
 from optix_ops._per_example import Gradients, OfExample, per_example
 from optix_ops._trees import PyTree, is_array
 from optix_ops._varying import vary_with
 
-# (the gradients of some rows, their mask, the sums so far or None) -> (arrays with one entry a row,
-# a sum for each weight). The sums may be left out, as an empty list.
-Reduce = Callable[[Sequence[Gradients], jax.Array, Sums | None], tuple[PyTree, Sums]]
+# (the gradients of some rows, their mask, the sums so far or None, their factors from `weight=` or
+# None) -> (arrays with one entry a row, a sum for each weight). The sums may be an empty list.
+Reduce = Callable[
+    [Sequence[Gradients], jax.Array, Sums | None, jax.Array | None], tuple[PyTree, Sums]
+]
 
 
 class Results(NamedTuple):
@@ -45,6 +50,7 @@ class OverExamples:
     has_aux: bool
     microbatch_size: int | None
     check_loss: bool = False
+    weighting: Weighting | None = None
 
     def run(self, call: Call, reduce: Reduce, *, has_sums: bool = True) -> Results:
         """Hands the examples' gradients to `reduce`, a piece of the batch at a time.
@@ -75,17 +81,39 @@ class OverExamples:
         if self.check_loss:
             check_loss(self.function, call, self.has_aux)
             check_padding(self.function, call, self.has_aux)
+            if self.weighting:
+                as_a_loss = self.weighting.in_place_of_loss(call)
+                check_loss(f"{self.function}, with weight= as the loss", as_a_loss, has_aux=False)
         return results
 
     def _in_pieces(self, call: Call, reduce: Reduce, sums_like: Sums) -> tuple[PyTree, Sums]:
         """Takes documents by their sizes, and people without their padding."""
         examples, mask = call.examples, call.mask
-        on_piece = functools.partial(self._on_piece, call, reduce)
         if _stacks.find_stack(examples):
-            at_most = self.microbatch_size
-            return _stacks.size_by_size(self.function, on_piece, examples, mask, at_most, sums_like)
+            at_size = functools.partial(self._at_size, call, reduce)
+            at_most = functools.partial(self._documents_at_once, call)
+            return _stacks.size_by_size(self.function, at_size, examples, mask, at_most, sums_like)
+        on_piece = functools.partial(self._on_piece, call, reduce)
         on_rows = on_piece if examples.rows is None else _people.without_padding(on_piece)
         return in_microbatches(on_rows, examples, mask, self.at_once(call), sums_like)
+
+    def _at_size(
+        self,
+        call: Call,
+        reduce: Reduce,
+        examples: Examples,
+        mask: jax.Array,
+        onto: Sums | None,
+        size: int,
+        fetch: _stacks.Fetch | None,
+    ) -> tuple[PyTree, Sums]:
+        """`_on_piece` for documents of one size."""
+
+        def run(call: Call) -> tuple[PyTree, Sums]:
+            return self._on_piece(call, reduce, examples, mask, onto)
+
+        call = dataclasses.replace(call, fetch=fetch)
+        return within_the_model(self.function, call, size, run) if holds_text(call) else run(call)
 
     def _on_piece(
         self,
@@ -94,24 +122,32 @@ class OverExamples:
         examples: Examples,
         mask: jax.Array,
         onto: Sums | None,
-        fetch: _stacks.Fetch | None = None,
     ) -> tuple[PyTree, Sums]:
         """Differentiates each of these examples, and reduces their gradients onto the sums."""
-        call = dataclasses.replace(call, fetch=fetch)
+
+        def revise(traced: Traced, blank: Examples) -> OfExample | None:
+            if holds_text(call):
+                check_positions(traced[0])
+            return self._with_own_draws(call, traced, blank)
+
         differentiate = functools.partial(self._differentiate, call)
-        revise = functools.partial(self._with_own_draws, call)
         (losses, aux), gradients = per_example(differentiate, examples, revise)
-        by_row, sums = reduce(gradients, mask, onto)
+        factors = self.weighting.factors(call, examples) if self.weighting else None
+        by_row, sums = reduce(gradients, mask, onto, factors)
         return jax.tree.map(lambda x: zero_where_not(mask, x), (losses, aux, by_row)), sums
 
     def at_once(self, call: Call) -> int:
         """How many examples are worked on together: for documents, of the largest size."""
         rows = call.examples.rows
         if stack := _stacks.find_stack(call.examples):
-            wanted = _stacks.piece_size(stack, stack.sizes[-1], self.microbatch_size)
-            return min(len(call.mask), wanted)
+            return min(len(call.mask), self._documents_at_once(call, stack.sizes[-1]))
         default = len(call.mask) if rows is None else _people.piece_size(*rows.shape)
         return min(len(call.mask), self.microbatch_size or default)
+
+    def _documents_at_once(self, call: Call, size: int) -> int:
+        stack, entries = _stacks.find_stack(call.examples), optax.tree.size(call.shared)
+        assert stack is not None
+        return _stacks.piece_size(stack, self.microbatch_size, entries, size)
 
     def _differentiate(
         self, call: Call, example: Examples

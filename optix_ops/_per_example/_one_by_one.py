@@ -38,12 +38,19 @@ class _Inputs(NamedTuple):
     groups: Sequence[Sequence[Holder]]
     weighs: Sequence[Weigh]
     is_doubtful: jax.Array  # (devices, examples on each)
+    factors: jax.Array | None
+
+
+def times(factors: jax.Array | None, weights: jax.Array) -> jax.Array:
+    """Each example's weight times its factor, if there is one. Rounding cannot raise it."""
+    return weights if factors is None else weights * factors.astype(weights.dtype)
 
 
 def add_one_by_one(
     groups: Sequence[Sequence[Holder]],
     weighs: Sequence[Weigh],
     is_doubtful: jax.Array,
+    factors: jax.Array | None,
     results: Results,
 ) -> Results:
     """`results` with the doubtful examples' norms put right, and their gradients added."""
@@ -51,7 +58,7 @@ def add_one_by_one(
         return results
     # Each device takes one of its own examples at a time, so that no factor has to move.
     devices = math.gcd(len(is_doubtful), count_devices(groups))
-    inputs = _Inputs(groups, weighs, is_doubtful.reshape(devices, -1))
+    inputs = _Inputs(groups, weighs, is_doubtful.reshape(devices, -1), factors)
     return _add_doubtful(inputs, vary_with(results, inputs))
 
 
@@ -111,11 +118,11 @@ def _add_position(inputs: _Inputs, position: jax.Array, results: Results) -> Res
         norms.append(jnp.where(is_here, jnp.repeat(norm, length), old))
         measured.append((scaled, size, scale))
 
-    totals = []
+    totals, factors = [], jax.tree.map(pick, inputs.factors)
     for (scaled, size, scale), weigh, sums in zip(
         measured, inputs.weighs, results.totals, strict=True
     ):
-        weight = settled(jnp.where(is_kept & (size > 0), weigh(size, scale), 0))
+        weight = settled(jnp.where(is_kept & (size > 0), times(factors, weigh(size, scale)), 0))
         totals.append([x.add_to(total, weight) for x, total in zip(scaled, sums, strict=False)])
     return Results(norms, totals)
 

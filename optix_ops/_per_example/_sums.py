@@ -18,7 +18,7 @@ from optix_ops._per_example._gradients import Gradients
 from optix_ops._per_example._group import Group
 from optix_ops._per_example._holders import Squares
 from optix_ops._per_example._methods import Holder
-from optix_ops._per_example._one_by_one import Results, Weigh, add_one_by_one
+from optix_ops._per_example._one_by_one import Results, Weigh, add_one_by_one, times
 
 # An example is in doubt if the margin takes more than this share off its weight.
 _TOLERANCE = 0.005
@@ -33,16 +33,18 @@ def weighted_sums(
     weighs: Sequence[Weigh],
     mask: jax.Array,
     onto: Sequence[Sequence[jax.Array]] | None = None,
+    factors: jax.Array | None = None,
 ) -> Results:
     """For each leaf of each group, `onto + sum_i weight_i * g_i` in at least float32; and `norms`.
 
     An example's weight in a group is what that group's `weigh` gives for a norm that is no less
-    than the true one. An example adds exactly zero if it is masked out, or not finite in any group.
+    than the true one, times its entry of `factors`, which is from 0 to 1. An example adds exactly
+    zero if it is masked out, or not finite in any group.
     """
     packed = list(map(Group, groups))
     ontos: Sequence[Sequence[jax.Array] | None] = onto or [None for _ in groups]
     starts = [group.starts(arrays) for group, arrays in zip(packed, ontos, strict=True)]
-    results = _weigh_and_add([group.holders for group in packed], weighs, mask, starts)
+    results = _weigh_and_add([group.holders for group in packed], weighs, mask, starts, factors)
     return results._replace(totals=list(map(Group.unpacked, packed, results.totals, ontos)))
 
 
@@ -62,6 +64,7 @@ def _weigh_and_add(
     weighs: Sequence[Weigh],
     mask: jax.Array,
     starts: Sequence[Sequence[jax.Array | None]] | None,
+    factors: jax.Array | None = None,
 ) -> Results:
     """With no `starts`, nothing is added up."""
     is_sure, estimates, weights = mask, [], []
@@ -73,8 +76,9 @@ def _weigh_and_add(
         weight, ideal = (weigh(norm, jnp.ones_like(norm)) for norm in (upper, estimate))
         is_sure &= jnp.isfinite(upper) & (weight >= (1 - _TOLERANCE) * ideal)
         if starts is not None:
-            weight, survives = _allow_for_rounding(holders, parts, weigh, upper, weight)
-            is_sure &= survives & (weight >= _LEAST_WEIGHT)
+            weight, survives = _allow_for_rounding(holders, parts, weigh, upper, weight, factors)
+            adds_nothing = False if factors is None else factors == 0
+            is_sure &= (survives & (weight >= _LEAST_WEIGHT)) | adds_nothing
         estimates.append(estimate)
         weights.append(weight)
 
@@ -82,7 +86,7 @@ def _weigh_and_add(
     for i, arrays in enumerate(starts or ()):
         weight = _arithmetic.settled(jnp.where(is_sure, weights[i], 0))
         totals[i] = [h.add_to(start, weight) for h, start in zip(groups[i], arrays, strict=True)]
-    return add_one_by_one(groups, weighs, mask & ~is_sure, Results(estimates, totals))
+    return add_one_by_one(groups, weighs, mask & ~is_sure, factors, Results(estimates, totals))
 
 
 def _total(parts: Sequence[Squares], mask: jax.Array) -> Squares:
@@ -97,22 +101,27 @@ def _allow_for_rounding(
     weigh: Weigh,
     upper: jax.Array,
     weight: jax.Array,
+    factors: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The weights where tensor cores take the sum, and whether they keep each example's bound.
+    """The weights for the sum, with `factors`, and whether they keep each example's bound.
 
-    There the weighted factor is rounded again, which can undo a cancellation. So the weight leaves
-    room for one rounding, and then the norm is taken again, of the very factors that are summed.
+    On tensor cores the weighted factor is rounded again, which can undo a cancellation. So the
+    weight leaves room for one rounding, and then the norm is taken again, of the very factors that
+    are summed.
     """
     formats = [holder.format for holder in holders if isinstance(holder, Factored)]
     coarsest = _arithmetic.Format(*map(min, zip(_arithmetic.FULL, *formats, strict=True)))
 
     def checked(bits: int) -> tuple[jax.Array, jax.Array]:
         allowed = upper * (1 + 2.0**-bits)
-        weight = _arithmetic.settled(weigh(allowed, jnp.ones_like(upper)))
+        weight = _arithmetic.settled(times(factors, weigh(allowed, jnp.ones_like(upper))))
         again = list(map(functools.partial(_weighted_squares, weight), holders, parts))
         return weight, jnp.sqrt(_total(again, upper).upper) <= weight * allowed
 
-    return _arithmetic.by_rounding(coarsest, checked, lambda: (weight, jnp.ones_like(upper, bool)))
+    def exact() -> tuple[jax.Array, jax.Array]:
+        return times(factors, weight), jnp.ones_like(upper, bool)
+
+    return _arithmetic.by_rounding(coarsest, checked, exact)
 
 
 def _weighted_squares(weight: jax.Array, holder: Holder, squares: Squares) -> Squares:

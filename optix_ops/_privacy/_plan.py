@@ -24,6 +24,7 @@ from optix_ops._clipping._clipped_grad import (
     clipped_value_and_grad,
     for_a_plan,
 )
+from optix_ops._clipping._wrt import Wrt
 from optix_ops._privacy._accounting import _epsilon, _events
 from optix_ops._privacy._budget._budget import Budget, room_for
 from optix_ops._privacy._corrected_adam import corrected_adam
@@ -220,7 +221,7 @@ class PrivacyPlan:
         return f"{_NAME}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     def optimizer(
-        self, inner: optax.GradientTransformation, *, key: KeyLike | None = None
+        self, inner: optax.GradientTransformation, *, wrt: PyTree = None, key: KeyLike | None = None
     ) -> optax.GradientTransformationExtraArgs:
         """Checks each step, adds the noise, divides by `batch_size`, and then runs `inner`.
 
@@ -232,7 +233,10 @@ class PrivacyPlan:
         The state holds no secret. `state.inner` is the state of `inner`.
 
         Args:
-          inner: any Optax optimizer, with all its wrappers.
+          inner: any Optax optimizer, with all its wrappers. Freezing leaves in it is an error,
+            since they would use up the clip norm: give the gradient `wrt=`.
+          wrt: the gradient's, so that no state is kept for the other leaves. `inner` gets `None` in
+            their places. With this or without, their updates are exactly zero.
           key: for tests. By default each `load` draws a secret from the operating system. With a
             JAX key or an integer a run repeats bit for bit, and nothing is guaranteed.
         """
@@ -249,6 +253,7 @@ class PrivacyPlan:
             self._settings.extras,
             self.steps,
             None if key is None else key_data(name, key),
+            Wrt.parse(name, wrt),
         )
         return optax.GradientTransformationExtraArgs(checked.init, checked.update)
 

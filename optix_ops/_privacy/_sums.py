@@ -11,14 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optix_ops._checks import is_traced, leaf_name
-from optix_ops._clipped import Clipped
+from optix_ops._clipped import Clipped, Selection
 from optix_ops._clipping._bounds import Bounds, clipped_sums
 from optix_ops._clipping._masks import parse_mask
 from optix_ops._documents import count_examples
 from optix_ops._dtypes import widen
 from optix_ops._hyperparams import Scalar
 from optix_ops._per_example import Gradients
-from optix_ops._trees import PyTree, is_weight
+from optix_ops._trees import PyTree, is_weight, name_of
 from optix_ops._varying import varying_axes
 
 Shapes = Mapping[jax.tree_util.KeyPath, tuple[int, ...]]
@@ -52,6 +52,19 @@ class Sums(NamedTuple):
 def flatten_gradients(gradients: PyTree) -> tuple[Leaves, jax.tree_util.PyTreeDef]:
     """The leaves with their paths, and the tree's structure. A `Clipped` is one leaf."""
     return jax.tree.flatten_with_path(gradients, lambda x: isinstance(x, Clipped))
+
+
+def with_frozen_zeros(tree: PyTree, selection: Selection | None) -> PyTree:
+    """`tree`, which has a gradient's structure, with zeros where `wrt=` has left `None`."""
+    if selection is None:
+        return tree
+    frozen = {leaf.name: leaf for leaf in selection.frozen}
+
+    def filled(path: jax.tree_util.KeyPath, x: PyTree) -> PyTree:
+        leaf = frozen.get(name_of(path)) if x is None else None
+        return jnp.zeros(leaf.shape, leaf.dtype) if leaf else x
+
+    return jax.tree.map_with_path(filled, tree, is_leaf=lambda x: x is None)
 
 
 def shapes_of(params: PyTree) -> Shapes:

@@ -192,7 +192,8 @@ class _Privatize:
         noise = gaussian_like(key, 0, sums.values, names, self._noise_multiplier)
         noised = sums.noised_means(noise, self._noise_multiplier, self._batch_size)
         state = PrivatizeState(optax.safe_increment(state.count), next_secret(key))
-        return jax.tree.unflatten(structure, noised), state
+        selection = leaves[0][1].selection if leaves and is_clipped else None
+        return _sums.with_frozen_zeros(jax.tree.unflatten(structure, noised), selection), state
 
     def _likely_shapes(self, leaves: _sums.Leaves, is_clipped: bool) -> Shapes:
         """The shapes of the `init` that these gradients belong to.

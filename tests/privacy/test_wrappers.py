@@ -93,7 +93,8 @@ def check_is_right(wrapper, make, params=PARAMS):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", WRAPPERS)
+# Inside, that one needs `wrt=`, and test_wrt.py has it.
+@pytest.mark.parametrize("name", [name for name in WRAPPERS if name != "selective_transform"])
 def test_inside_every_wrapper_is_right(name):
     check_is_right(WRAPPERS[name], lambda plan: plan.optimizer(WRAPPERS[name](SGD), key=3))
 

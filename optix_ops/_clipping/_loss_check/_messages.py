@@ -4,9 +4,9 @@ from optix_ops._clipping._loss_check._history import described
 from optix_ops._clipping._loss_check._marks import History
 
 _OF_WEIGHTS = (
-    "In sum(w * l) / sum(w) an example's weight cancels: divide by a public constant, as "
-    "mean(w * l) does. You may divide by a count of real tokens or labels, and if w is such a "
-    "mask, make it boolean."
+    "In sum(w * l) / sum(w) an example's weight cancels: weigh examples with weight=, or divide by "
+    "a public constant, as mean(w * l) does. You may divide by a count of real tokens or labels, "
+    "and if w is such a mask, make it boolean."
 )
 _OF_THE_REST = (
     "Write it as a sum or a mean of one term for each example: use GroupNorm or LayerNorm for "

@@ -75,7 +75,10 @@ class MadeUp:
     def _rows(self, like: jax.ShapeDtypeStruct, is_varied: bool) -> np.ndarray:
         """Integers are 1 or 0, which any table has. Rows that are alike best show a maximum."""
         if not jnp.issubdtype(like.dtype, np.inexact):
-            return (self.random.random(like.shape) >= 0.25 * is_varied).astype(like.dtype)
+            ones = self.random.random(like.shape) >= 0.25 * is_varied
+            # They may be a tokenizer's mask, and attention with nothing left sees the padding.
+            ones.flat[:1] = True
+            return ones.astype(like.dtype)
         sign = (-1) ** self.seed.number
         return self._filled(like, sign * self.random.uniform(0.25, 0.75, _DISTINCT))
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
@@ -18,25 +18,30 @@ from optix_ops._varying import count_devices
 # Documents of one size are taken in pieces, of which the last is partly wasted. These are the
 # fastest of the values tried with benchmarks/private_documents.py.
 _ROWS_AT_ONCE, _FEWEST_AT_ONCE = 1024, 4
+# A large model, such as a BERT of width 384, is as fast on this many rows, and they waste less. Its
+# pieces grow with the batch from there, so that the waste stays about a tenth.
+_LARGE_MODEL, _FEWEST_ROWS, _EXAMPLES_A_ROW = 2**22, 256, 2
 
 
 class OnRowsOrOutliers(Protocol):
-    """As `OnRows`. With `fetch` the rows are those of outliers, and do not hold them yet.
+    """As `OnRows`, for one `size`. With `fetch` the rows are outliers', and do not hold them yet.
 
     It must call `fetch` on each document, and as late as it can, since that takes the memory.
     """
 
     def __call__(
-        self, rows: PyTree, mask: jax.Array, onto: Sums | None, fetch: Fetch | None
+        self, rows: PyTree, mask: jax.Array, onto: Sums | None, size: int, fetch: Fetch | None
     ) -> tuple[PyTree, Sums]: ...
 
 
-def piece_size(stack: Stack, size: int, microbatch_size: int | None) -> int:
+def piece_size(stack: Stack, microbatch_size: int | None, model_entries: int, size: int) -> int:
     """How many examples of that size to take at once. An outlier is a batch by itself."""
     if size > stack.width:
         return 1
-    documents_each = math.prod(stack.size.shape[1:])
-    return microbatch_size or max(max(_ROWS_AT_ONCE // size, _FEWEST_AT_ONCE) // documents_each, 1)
+    rows, documents_each = _ROWS_AT_ONCE, math.prod(stack.size.shape[1:])
+    if model_entries >= _LARGE_MODEL:
+        rows = min(max(stack.size.size // _EXAMPLES_A_ROW, _FEWEST_ROWS), rows)
+    return microbatch_size or max(max(rows // size, _FEWEST_AT_ONCE) // documents_each, 1)
 
 
 def size_by_size(
@@ -44,10 +49,13 @@ def size_by_size(
     on_rows: OnRowsOrOutliers,
     examples: PyTree,
     mask: jax.Array,
-    microbatch_size: int | None,
+    at_once: Callable[[int], int],
     sums_like: Sums,
 ) -> tuple[PyTree, Sums]:
-    """`in_microbatches` for examples that hold a `Stack`, each at its own size."""
+    """`in_microbatches` for examples that hold a `Stack`, each at its own size.
+
+    `at_once` gives the `piece_size` for a size.
+    """
     examples, outliers = Outliers.take_from(function, examples)
     stack = find_stack(examples)
     assert stack is not None
@@ -66,9 +74,8 @@ def size_by_size(
         order = jnp.argsort(~is_member.reshape(shards, len(mask) // shards))
         members, is_real = _reordered((rows, is_member), order[:, :most])
         members = jax.tree.map(functools.partial(zero_where_not, is_real), members)
-        at_once = piece_size(stack, size, microbatch_size)
-        on_members = functools.partial(on_rows, fetch=fetch)
-        result, total = in_microbatches(on_members, members, is_real, at_once, sums_like)
+        on_members = functools.partial(on_rows, size=size, fetch=fetch)
+        result, total = in_microbatches(on_members, members, is_real, at_once(size), sums_like)
         result = _reordered(result, jnp.argsort(order))
         results.append(jax.tree.map(functools.partial(zero_where_not, is_member), result))
         sums.append(total)

@@ -36,7 +36,9 @@ class Column:
         room = self.sizes.spill_room(size)
         sizes = tuple(x for x in self.sizes.possible if x <= max(width, room))
         values, lengths = in_rows(self.documents, indices[own], width, size[own] <= width)
-        stack = Stack(values, lengths, size[own], sizes, self.documents.build)
+        stack = Stack(
+            values, lengths, size[own], sizes, self.documents.build, longest=self.sizes.longest
+        )
         if not room:
             return stack
         start, spill = self._spill(indices, size * (size > width), room)

@@ -70,7 +70,9 @@ def on_one(f: Function, example: PyTree, size: int, width: int) -> PyTree:
                 f"{len(documents)} with {documents.rooms_for(1)}. Do this before plan.load."
             )
         values, lengths = in_rows(documents, np.arange(1), width)
-        return Stack(values, lengths, stack.size, stack.sizes, documents.build)
+        return Stack(
+            values, lengths, stack.size, stack.sizes, documents.build, longest=stack.longest
+        )
 
     return jax.tree.map(stacked, f(resized(example, size)), is_leaf=is_packed)
 
@@ -121,7 +123,9 @@ def _with_outliers(stack: Stack, parts: Sequence[Mapped], like: Stack, room: int
     items = jax.tree.map(functools.partial(zero_where_not, fits), stack.items)
     lengths, values = _unflattened(((outermost, *items[:-1]), items[-1]), like.size.shape)
     spill = jax.tree.map(jnp.asarray, spill)
-    return Stack(values, lengths, like.size, like.sizes, stack.build, like.start, spill)
+    return Stack(
+        values, lengths, like.size, like.sizes, stack.build, like.start, spill, like.longest
+    )
 
 
 def _overwritten(x: jax.Array, parts: Sequence[Mapped]) -> jax.Array:

@@ -13,6 +13,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +23,9 @@ from optix_ops._trees import PyTree
 
 # Each size is compiled by itself, and smaller ones would save too little work to repay that.
 SMALLEST = 32
+# Tokens are the exception: their models are large, and sentences short. Those of SST-2 have 13
+# tokens on average, and take 34 rows with sizes from 32, and 19 with sizes from 8.
+_SMALLEST_FOR_TOKENS = 8
 # A document has a quarter of the room at each level further out: size 32 holds 32 words in up to 8
 # sentences. One with shorter sentences takes a larger size. The data's own ratio would be private.
 _ROWS_A_PIECE = 4
@@ -42,6 +46,7 @@ class Sizes:
       width: the largest that is no outlier's.
       mean: about the mean of those up to `width`.
       spilled: a bound on the sum of the outliers' sizes.
+      longest: if the documents are flat and their lengths are known, the largest.
     """
 
     of_examples: Array
@@ -49,25 +54,30 @@ class Sizes:
     width: int
     mean: int
     spilled: int
+    longest: int | None = None
 
     @classmethod
     def of(cls, columns: Sequence[Documents]) -> "Sizes":
         """An example has a document in each column, and the size of its largest."""
         needs = [need for documents in columns for need in _needs(documents.counts)]
+        smallest = _SMALLEST_FOR_TOKENS if all(map(_holds_tokens, columns)) else SMALLEST
         if any(map(is_traced, needs)):
-            return cls._of_traced(columns, functools.reduce(jnp.maximum, needs))
+            return cls._of_traced(columns, functools.reduce(jnp.maximum, needs), smallest)
         need = np.max(needs, axis=0)
-        ladder = _sizes_up_to(need.max(initial=0))
+        ladder = _sizes_up_to(need.max(initial=0), smallest)
         sizes = ladder[np.searchsorted(ladder, need)]
-        possible = tuple(np.unique(sizes).tolist()) or (SMALLEST,)
+        possible = tuple(np.unique(sizes).tolist()) or (smallest,)
         width = max(size for size in possible if size <= _WIDEST * _mean_up_to(size, sizes))
         spilled = int(sizes.sum(where=sizes > width, dtype=np.int64))
-        return cls(sizes, possible, width, _mean_up_to(width, sizes), spilled)
+        is_flat = all(len(documents.levels) == 1 for documents in columns)
+        longest = int(need.max(initial=0)) if is_flat else None
+        return cls(sizes, possible, width, _mean_up_to(width, sizes), spilled, longest)
 
     @classmethod
-    def _of_traced(cls, columns: Sequence[Documents], need: Array) -> "Sizes":
+    def _of_traced(cls, columns: Sequence[Documents], need: Array, smallest: int) -> "Sizes":
         """Any size may occur that the static limits allow."""
-        ladder = _sizes_up_to(max(max(_needs(documents.rooms_for(1))) for documents in columns))
+        limit = max(max(_needs(documents.rooms_for(1))) for documents in columns)
+        ladder = _sizes_up_to(limit, smallest)
         sizes = jnp.take(ladder, jnp.searchsorted(ladder, need), mode="clip")
         needed = sum(sum(_needs(documents.rooms_for(len(need)))) for documents in columns)
         mean = max(needed // max(len(need), 1), SMALLEST)
@@ -100,9 +110,15 @@ def _needs(counts: Sequence[PyTree]) -> list[PyTree]:
     return [count * _ROWS_A_PIECE**above for above, count in enumerate(reversed(counts))]
 
 
-def _sizes_up_to(need: int) -> np.ndarray:
+def _holds_tokens(documents: Documents) -> bool:
+    """By types alone, so that no document has a say in the size of another."""
+    rows = jax.tree.leaves(documents.values)
+    return len(documents.levels) == 1 and all(x.ndim == 1 and x.dtype.kind in "iub" for x in rows)
+
+
+def _sizes_up_to(need: int, smallest: int) -> np.ndarray:
     """The sizes up to the first that is at least `need`: 32, 64 and 128 for 70."""
-    sizes = [SMALLEST]
+    sizes = [smallest]
     while sizes[-1] < need:
         sizes.append(2 * sizes[-1])
     return np.array(sizes, np.int32)

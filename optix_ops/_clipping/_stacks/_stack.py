@@ -53,6 +53,7 @@ class Stack:
       build: makes a `Ragged`.
       start: if the batch has outliers, where each begins in the spill.
       spill: those outliers.
+      longest: that of `Sizes`. It decides only whether a model is too short for the data.
     """
 
     values: PyTree
@@ -62,6 +63,7 @@ class Stack:
     build: Build = dataclasses.field(metadata={"static": True}, repr=False)
     start: Array | None = None
     spill: Spill | None = None
+    longest: int | None = dataclasses.field(default=None, metadata={"static": True}, repr=False)
 
     @property
     def items(self) -> tuple[PyTree, ...]:
@@ -76,7 +78,7 @@ class Stack:
     def with_items(self, items: Sequence[PyTree]) -> "Stack":
         """A `Stack` whose rows hold all of its documents, as these `items`."""
         lengths = (self.lengths[0], *items[:-1])
-        return Stack(items[-1], lengths, self.size, self.sizes, self.build)
+        return dataclasses.replace(self, values=items[-1], lengths=lengths, start=None, spill=None)
 
 
 def with_raggeds(batch: PyTree) -> PyTree:

@@ -113,7 +113,7 @@ def readers_of(path: Path, node: Container, keeps_64_bits: bool) -> PyTree:
         # Some must be decoded. The others are still read as they are stored.
         paths = {key: (*path, jax.tree_util.DictKey(key)) for key in columns}
         return {key: readers_of(paths[key], node[key], keeps_64_bits) for key in columns}
-    node = _from_series(name, node)
+    node = from_series(name, node)
     if _arrow.is_arrow_array(node):
         return _arrow.arrow_readers(path, node, keeps_64_bits)
     if isinstance(node, np.ndarray) and node.dtype == object:
@@ -127,7 +127,7 @@ def readers_of(path: Path, node: Container, keeps_64_bits: bool) -> PyTree:
     return ArrayReader(name, [array], keeps_64_bits)
 
 
-def _from_series(name: str, node: Container) -> Container:
+def from_series(name: str, node: Container) -> Container:
     """A column of pandas or polars as an array of NumPy or of Arrow. Anything else as it is."""
     if hasattr(node, "isna") and hasattr(node, "dtype"):
         if hasattr(node.dtype, "pyarrow_dtype"):

@@ -3,6 +3,7 @@
 `parse` gives each part of the user's tree a `Reader`, and refuses what cannot be read exactly:
 
     _containers.py   tells the containers apart, and makes a dict of each table
+    _text.py         makes a `Ragged` of a tokenizer's lists
     _readers.py      arrays, memory maps and documents
     _arrow.py        Arrow and Hugging Face
     _sources.py      lists and sources, whose examples are read one at a time
@@ -26,6 +27,7 @@ from optix_ops._privacy._loading._people import People
 from optix_ops._privacy._loading._readers import DocumentReader, Indices, Reader
 from optix_ops._privacy._loading._sources import SURVEYED_ROWS
 from optix_ops._privacy._loading._spread import spread
+from optix_ops._privacy._loading._text import with_texts
 from optix_ops._trees import PyTree
 
 # In bytes, as XLA wants its buffers on a CPU.
@@ -52,7 +54,7 @@ class Data:
         """`argument` names what says that `data` has `length` rows, and `people` whose they are."""
         keeps_64_bits = jax.config.read("jax_enable_x64")
         leaves, structure = jax.tree.flatten_with_path(
-            with_dicts(data, length), lambda node: is_whole(length, node)
+            with_texts(with_dicts(data, length), length), lambda node: is_whole(length, node)
         )
         lengths = {leaf_name(path): count_rows(leaf) for path, leaf in leaves}
         if set(lengths.values()) != {length}:

@@ -83,7 +83,7 @@ class SourceReader(Reader):
         self.is_source = type(source) is not list
         self.quick_rows = _QUICK_SOURCE_ROWS if self.is_source else _QUICK_LIST_ROWS
         with _one_thread():
-            values, self.structure = jax.tree.flatten_with_path(_plain(source[0]), _is_one_array)
+            values, self.structure = jax.tree.flatten_with_path(plain(source[0]), is_one_array)
             if not values:
                 raise missing(leaf_name(path), 0)
             self.leaves = []
@@ -127,9 +127,9 @@ class SourceReader(Reader):
         """The leaves of one example."""
         example = self.source[row]
         structure: object  # mypy does not know that two `PyTreeDef`s compare.
-        values, structure = jax.tree.flatten(example, _is_one_array)
+        values, structure = jax.tree.flatten(example, is_one_array)
         if structure != self.structure:
-            values, structure = jax.tree.flatten(_plain(example), _is_one_array)
+            values, structure = jax.tree.flatten(plain(example), is_one_array)
         if structure != self.structure:
             raise ValueError(
                 f"{LOAD}: the examples of '{leaf_name(self.path)}' differ in their structure, or a "
@@ -192,7 +192,7 @@ def _one_thread() -> AbstractContextManager[object]:
     return _LOCKS.setdefault(os.getpid(), threading.RLock())
 
 
-def _plain(example: PyTree) -> PyTree:
+def plain(example: PyTree) -> PyTree:
     """`example`, with a dict for each mapping or record that JAX would take for a leaf."""
 
     def opened(leaf: object) -> PyTree:
@@ -202,15 +202,15 @@ def _plain(example: PyTree) -> PyTree:
                 "the documents with ragged.pack, and pass that."
             )
         if isinstance(leaf, Mapping):
-            return _plain(dict(leaf))
+            return plain(dict(leaf))
         if isinstance(leaf, np.ndarray | np.void) and leaf.dtype.names:
-            return _plain({name: leaf[name] for name in leaf.dtype.names})
+            return plain({name: leaf[name] for name in leaf.dtype.names})
         return leaf
 
-    return jax.tree.map(opened, example, is_leaf=lambda x: _is_one_array(x) or is_packed(x))
+    return jax.tree.map(opened, example, is_leaf=lambda x: is_one_array(x) or is_packed(x))
 
 
-def _is_one_array(node: object) -> bool:
+def is_one_array(node: object) -> bool:
     """Whether `node` is a list of numbers, such as tokens, and not one such as `[image, label]`."""
     return isinstance(node, list) and all(
         issubclass(kind, numbers.Number | np.generic | str | bytes) or kind.__name__ in _MISSING

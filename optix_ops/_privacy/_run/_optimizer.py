@@ -12,12 +12,16 @@ from optix_ops._checks import leaf_name
 from optix_ops._clipped import Readings, mark_of
 from optix_ops._clipping._bounds import Bounds
 from optix_ops._clipping._private import check_public
+from optix_ops._clipping._wrt import Wrt
+from optix_ops._dtypes import widen
 from optix_ops._hyperparams import Scalar
 from optix_ops._privacy import _sums
 from optix_ops._privacy._random._keys import fresh_words
 from optix_ops._privacy._random._normal import gaussian_like
 from optix_ops._privacy._run import _message, _refusal, _state
 from optix_ops._privacy._run._find_state import refuse_old_format
+from optix_ops._privacy._run._frozen import WASTED, Layout, check_is_whole, held_by
+from optix_ops._privacy._run._ignored import use_of
 from optix_ops._privacy._run._message import Body
 from optix_ops._privacy._run._metrics import BOUND, Extras
 from optix_ops._privacy._run._receipts import read_message, readings_of, receipts_of
@@ -34,6 +38,22 @@ class _Evidence(NamedTuple):
     do_receipts_agree: jax.Array
     is_memory_intact: jax.Array | bool
     is_right_bound: jax.Array | bool
+
+
+class _Gradient(NamedTuple):
+    """The sums, with their leaves' names; and with `wrt=`, their `bound_share` and their places."""
+
+    sums: _sums.Sums
+    names: list[str]
+    bound_share: float
+    layout: Layout | None
+
+    def of_all_held(self) -> tuple[_sums.Sums, list[str]]:
+        """The sums and names, with zeros for the leaves that are held and not trained."""
+        assert self.layout is not None
+        leaves = jax.tree.leaves_with_path(self.layout.spread(self.sums.values))
+        values, names = [widen(x) for _, x in leaves], [leaf_name(path) for path, _ in leaves]
+        return self.sums._replace(values=values), names
 
 
 class _Release(NamedTuple):
@@ -79,6 +99,9 @@ class CheckedOptimizer:
     extras: Extras
     steps: int
     key: jax.Array | np.ndarray | None
+    wrt: Wrt | None
+    # The gradients for which `inner` is known to freeze no leaf. No result depends on it.
+    _fully_used: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
 
     def init(self, params: optax.Params) -> CheckedState:
         blank = {name: jnp.zeros(*kind) for name, kind in _state.CHECKED_FIELDS.items()}
@@ -89,8 +112,9 @@ class CheckedOptimizer:
             blank["test_key"] = jnp.pad(self.key, (1, 0), constant_values=1)
         blank["format_version"] = jnp.array(_state.FORMAT_VERSION, np.int32)
         blank["plan_terms"] = jnp.asarray(self.terms.words())
-        memory = self.scheme.init_memory(params, self.steps)
-        released, inner = self.extras.init(float(self.bounds.total)), self.inner.init(params)
+        held = held_by(self.wrt, params)
+        memory = self.scheme.init_memory(held, self.steps)
+        released, inner = self.extras.init(float(self.bounds.total)), self.inner.init(held)
         return _sealed(CheckedState(**blank, noise_memory=memory, released=released, inner=inner))
 
     def update(
@@ -106,6 +130,9 @@ class CheckedOptimizer:
         is_memory_intact = self._check_form(state)
         readings = readings_of(receipts, self.extras.gauges) if self.extras.gauges else None
         sums = self._bounded(leaves, state, params, extra_args.get("mask"))
+        check_is_whole(leaves)
+        selection = leaves[0][1].selection
+        layout = Layout.of(self.wrt, updates, leaves, params) if selection or self.wrt else None
 
         before, (message, do_receipts_agree) = _bookkeeping(state), read_message(receipts)
         is_right_bound = self._is_right_bound(readings, message, sums.bound)
@@ -115,18 +142,55 @@ class CheckedOptimizer:
         is_accepted = cause == ACCEPTED
 
         names = [leaf_name(path) for path, _ in leaves]
-        release = self._release(sums, readings, names, state, verdict.body, is_accepted)
+        release = self._release(
+            _Gradient(sums, names, selection.bound_share if selection else 1.0, layout),
+            readings,
+            state,
+            verdict.body,
+            is_accepted,
+        )
         if self.extras.quantile:
             extra_args = {**extra_args, "noise_variance": release.variance}
         # A refused step shows the inner optimizer nothing of the data, and keeps nothing of it.
-        gradients = jax.tree.unflatten(structure, _zero_unless(is_accepted, release.means))
+        means = _zero_unless(is_accepted, release.means)
+        gradients = layout.spread(means) if layout else jax.tree.unflatten(structure, means)
+        if layout and self.wrt and params is not None:
+            params = layout.held
+        self._check_all_are_used(names, layout, gradients, state.inner, (params, extra_args))
         updates, inner = self.inner.update(gradients, state.inner, params, **extra_args)
         after = _advanced(before, verdict._replace(cause=cause))._replace(
             noise_memory=release.memory,
             released=_kept_unless(is_accepted, release.extras, state.released),
             inner=_kept_unless(is_accepted, inner, state.inner),
         )
-        return _zero_unless(is_accepted, updates), after
+        updates = _zero_unless(is_accepted, updates)
+        return layout.updates(updates) if layout else updates, after
+
+    def _check_all_are_used(
+        self,
+        names: list[str],
+        layout: Layout | None,
+        gradients: PyTree,
+        state: optax.OptState,
+        others: tuple[optax.Params | None, dict[str, PyTree]],
+    ) -> None:
+        """Raises if `inner` freezes a leaf that has a gradient. `others` are its last arguments."""
+        if tuple(names) in self._fully_used:
+            return
+
+        def update(gradients: PyTree, state: PyTree, others: PyTree) -> tuple[PyTree, PyTree]:
+            return self.inner.update(gradients, state, others[0], **others[1])
+
+        if use := use_of(update, gradients, state, others):
+            is_ignored = layout.trained(use.is_ignored) if layout else use.is_ignored
+            # If nothing moves, no step is shortened. That may be a rate of 0, or a run for metrics.
+            is_meant = all(is_ignored) and (use.is_read or bool(self.extras.gauges))
+            if any(is_ignored) and not is_meant:
+                raise ValueError(
+                    f"{NAME}: the update of '{names[is_ignored.index(True)]}' cannot depend on its "
+                    f"gradient, so the inner optimizer freezes it. {WASTED}."
+                )
+        self._fully_used.add(tuple(names))
 
     def _bounded(
         self, leaves: _sums.Leaves, state: CheckedState, params: PyTree, mask: PyTree
@@ -160,13 +224,15 @@ class CheckedOptimizer:
 
     def _release(
         self,
-        sums: _sums.Sums,
+        gradient: _Gradient,
         readings: Readings | None,
-        names: list[str],
         state: CheckedState,
         body: Body[jax.Array],
         is_accepted: jax.Array,
     ) -> _Release:
+        # A memory has a place for each leaf that is held. Frozen ones get noise, which is dropped.
+        padded = gradient.layout if self.scheme.cycle > 1 else None
+        sums, names = gradient.of_all_held() if padded else (gradient.sums, gradient.names)
         step, first_step = jnp.asarray(state.private_steps), body.counts[1].astype(np.int32)
         is_first = jnp.any(body.load_id != state.load_id) | (step == first_step)
         moment = Moment(step, is_first, body.memory_secret)
@@ -182,9 +248,13 @@ class CheckedOptimizer:
             extras = self.extras.released(noisy_sums / batch_size, sums.bound)
             multiplier *= self.extras.gradient_noise
 
+        multiplier *= gradient.bound_share
         noise, memory = self.scheme.noise(fresh, state.noise_memory, moment, is_accepted)
         variance = (multiplier * sums.bound / batch_size) ** 2 * self.scheme.variance(self.steps)
-        return _Release(sums.noised_means(noise, multiplier, batch_size), variance, extras, memory)
+        means = gradient.sums.noised_means(
+            padded.trained(noise) if padded else noise, multiplier, batch_size
+        )
+        return _Release(means, variance, extras, memory)
 
 
 def _bookkeeping(state: CheckedState) -> CheckedState:

@@ -7,7 +7,7 @@ BY_FILE = {
     "_privacy/_loading/_containers.py": [
         (
             "data: a column of pandas is read by position",
-            "node = _from_series(name, node)",
+            "node = from_series(name, node)",
             "pass",
             "a_plan_finds_each_persons_rows",
         ),
