@@ -9,7 +9,7 @@ MARKS ?= not slow
 # Or by their files.
 TESTS ?=
 
-.PHONY: demo test lint
+.PHONY: demo test lint recipes
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/private_images.py --plot demo.png
@@ -21,6 +21,12 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# PyTorch and TensorFlow take gigabytes, and cannot always share a process.
+recipes: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --editable ".[torch]" keras-hub
+	$(VENV)/bin/python -m pytest tests/test_docs.py -k PyTorch
+	$(VENV)/bin/python -m pytest tests/test_docs.py -k KerasHub
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -2,11 +2,13 @@
 
 import collections
 import gc
+import os
 
 import hypothesis
 import jax
 import pytest
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tracing makes many objects that last, and by default the collector walks over them all the time.

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import pathlib
 import re
 import textwrap
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import optix_ops
+
+os.environ["KERAS_BACKEND"] = "jax"
 
 Member = Callable[..., object] | property
 
@@ -27,6 +30,7 @@ ONLY_RETURNED = (
     optix_ops.Private,
     optix_ops.RefusedError,
     optix_ops.Statement,
+    optix_ops.keras.History,
 )
 
 
@@ -36,7 +40,7 @@ def public() -> Iterator[tuple[str, Member]]:
     A function that makes a gradient function is followed by that function, and its methods.
     """
     returned = returned_functions()
-    for name, member in exported(optix_ops):
+    for name, member in (*exported(optix_ops), *exported(optix_ops.keras, "keras.")):
         yield name, member
         if name in returned:
             yield f"{name}(...)", returned[name]

@@ -1,5 +1,8 @@
 """Private training, gradient compression and more from PaddlePaddle, for JAX and Optax."""
 
+import importlib
+from types import ModuleType
+
 from optix_ops import ragged
 from optix_ops._clipped import Clipped
 from optix_ops._clipping._batch import Batch
@@ -92,3 +95,10 @@ __all__ = [
     "split_weight_norm",
     "weight_norm",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`optix_ops.keras` imports Keras, so it is loaded only when it is asked for."""
+    if name == "keras":
+        return importlib.import_module("optix_ops.keras")
+    raise AttributeError(f"module 'optix_ops' has no attribute {name!r}")

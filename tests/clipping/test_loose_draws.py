@@ -1,7 +1,6 @@
 """A key that is no argument gives each example its own dropout, and leaves fixed features alone."""
 
 import functools
-import os
 import re
 
 import equinox as eqx
@@ -359,7 +358,6 @@ def equinox():
 
 
 def keras():
-    os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     layers = keras.Input((WIDTH,)), keras.layers.Dense(WIDTH), keras.layers.Dropout(0.5)

@@ -1,7 +1,6 @@
 """The check of the loss on models as each framework builds them. Nothing here is run."""
 
 import functools
-import os
 import re
 
 import equinox as eqx
@@ -241,7 +240,6 @@ def test_equinoxs_batch_norm_in_training_mode_is_refused(mode, batch):
 
 @functools.cache
 def import_keras():
-    os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     return keras

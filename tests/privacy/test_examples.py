@@ -167,3 +167,64 @@ def test_a_tiny_gpt2_from_a_folder_is_fine_tuned(run, tmp_path):
     assert after < 0.9 * before
     assert "on 200 examples" in output
     assert (tmp_path / "tuned").stat().st_size
+
+
+@pytest.fixture
+def tiny_bert(run, tmp_path):
+    """A folder with a model of one layer and 6 positions, which knows three words."""
+    import safetensors.numpy
+    import tokenizers
+
+    config = {"model_type": "bert", "hidden_act": "gelu", "hidden_size": 8, "layer_norm_eps": 1e-6}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 6}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tables = {"word": 4, "position": 6, "token_type": 1}
+    weights = {f"embeddings.{x}_embeddings.weight": normal(n, 8) for x, n in tables.items()}
+    dense = "attention.self.query", "attention.self.key", "attention.self.value"
+    dense += "attention.output.dense", "intermediate.dense", "output.dense"
+    layers = {f"encoder.layer.0.{x}": normal(8, 8) / 8 for x in dense}
+    norms = "embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"
+    for name, x in (layers | {f"{x}.LayerNorm": np.ones(8, np.float32) for x in norms}).items():
+        weights |= {f"{name}.weight": x, f"{name}.bias": np.zeros(8, np.float32)}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    words = {word: i for i, word in enumerate(["?", "so", "good", "bad"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return weights
+
+
+@pytest.mark.slow
+def test_a_tiny_bert_learns_a_folder_of_sentences(run, tiny_bert, tmp_path):
+    import safetensors.numpy
+
+    rows = "".join(f"{'so ' * (i % 5)}{['bad', 'good'][i % 2]},{i % 2}\n" for i in range(400))
+    (tmp_path / "train.csv").write_text("sentence,label\n" + rows)
+    (tmp_path / "dev.tsv").write_text("label\ttext\n1\tso good\n0\tbad\n")
+    arguments = tmp_path, tmp_path / "out", "--model", tmp_path, "--lora-rank", 2
+    output = run("private_sentences.py", *arguments, "--batch-size", 40, "--epochs", 5)
+    assert "Accuracy on dev.tsv: 100.00%" in output and "on 400 examples" in output
+    assert "Fine-tuning of" in (tmp_path / "out/statement.md").read_text()
+    saved = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    changed = {name.split(".")[-2] for name, x in saved.items() if np.any(x != tiny_bert[name])}
+    assert saved.keys() == tiny_bert.keys() and changed == {"query", "value"}
+    (tmp_path / "train.csv").write_text("sentence,label\n" + "so " * 7 + ",1\n")
+    with pytest.raises(SystemExit, match=r"7 tokens, which is longer than the model takes"):
+        run("private_sentences.py", *arguments)
+
+
+def test_sentences_are_read_as_spreadsheets_save_them(run, tmp_path):
+    from private_sentences import read
+
+    path = tmp_path / "train.csv"
+    path.write_bytes('\ufeff Label,Text\r\n1 ,"a, ""b"""\r\n,\r\n0,NA\r\n'.encode())
+    texts, labels = read(path, ["0", "1"], None)
+    assert (texts, labels.tolist()) == (['a, "b"', "NA"], [1, 0])
+    for text, message in [
+        ("label;text\n1;a", "parted by commas"),
+        ("label,text\n1,a,b", "Expected 2 fields in line 2"),
+        ("label,text\n1,a\nyes,b", "row 2: the label 'yes'"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(SystemExit, match=message):
+            read(path, ["0", "1"], None)
