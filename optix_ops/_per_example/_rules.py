@@ -16,7 +16,7 @@ import numpy as np
 
 from optix_ops._per_example import _layers, _scaling
 from optix_ops._per_example._absorbing import absorbed
-from optix_ops._per_example._products import Axis, NoProduct, Product, long_axes, size_of
+from optix_ops._per_example._products import Axis, Factor, NoProduct, Product, long_axes, size_of
 from optix_ops._per_example._program import Loop, Step, Value
 from optix_ops._per_example._scaling import Operand
 
@@ -118,6 +118,29 @@ def _convolution(step: Step, value: Value) -> list[Product]:
 @_rule("scatter-add")
 def _scatter_add(step: Step, value: Value) -> list[Product]:
     return [*products(step.inputs[0]), _layers.scattered_rows(step)]
+
+
+@_rule("scatter")
+def _zeroed_rows(step: Step, value: Value) -> list[Product]:
+    """Some rows are set to zero, as for an embedding with PyTorch's `padding_idx`."""
+    table, indices, updates = step.inputs
+    numbers = step.params["dimension_numbers"]
+    is_by_row = numbers.inserted_window_dims == numbers.scatter_dims_to_operand_dims == (0,)
+    window = tuple(updates.shape[i] for i in numbers.update_window_dims)
+    if not (is_by_row and window == table.shape[1:] and is_zero(updates)):
+        raise NoProduct("a part of it is overwritten")
+
+    def is_kept(indices: jax.Array) -> jax.Array:
+        flags = jnp.ones(table.shape[0], bool)
+        return flags.at[indices].set(False, mode=step.params["mode"], wrap_negative_indices=False)
+
+    def zeroed(product: Product) -> Product:
+        kept = Factor((indices,), long_axes(product.layout[:1]), is_kept)
+        if found := _scaling.in_one_factor(product, kept, lambda x, keep: jnp.where(keep, x, 0)):
+            return found
+        raise NoProduct("a part of it is overwritten")
+
+    return list(map(zeroed, products(table)))
 
 
 @_rule("dynamic_update_slice")

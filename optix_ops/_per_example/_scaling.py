@@ -77,14 +77,9 @@ def scaled(product: Product, by: Operand, scale: Scale) -> Product:
     if scale is jnp.multiply and has_same_rank and (parts := as_scaled_matrix(by)):
         return scaled(scaled(product, parts.matrix, scale), parts.by, parts.scale)
     other, left, right = by.factor(product.layout), product.left, product.right
-    needed = set(other.axes)
-    if needed <= set(right.axes):
-        return dataclasses.replace(product, right=_entrywise(right, other, scale))
-    if left and left.one_hot and needed <= {*left.one_hot, *right.axes}:
-        return dataclasses.replace(product, right=_entrywise(right, _looked_up(other, left), scale))
-    if left and not left.one_hot and needed <= set(left.axes):
-        return dataclasses.replace(product, left=_entrywise(left, other, scale))
-    everything = long_axes(product.layout)
+    if joined := in_one_factor(product, other, scale):
+        return joined
+    needed, everything = set(other.axes), long_axes(product.layout)
     if not left and needed != set(everything):
         assert product.matrix is not None
         if {*needed, *right.axes} != set(everything):
@@ -98,6 +93,18 @@ def scaled(product: Product, by: Operand, scale: Scale) -> Product:
     if scale is not jnp.multiply or needed != set(everything):
         other = _entrywise(Factor.ones(everything, by.value), other, scale)
     return dataclasses.replace(product, matrix=other)
+
+
+def in_one_factor(product: Product, other: Factor, scale: Scale) -> Product | None:
+    """`scale(product, other)`, if `other` varies only along axes that one factor has."""
+    needed, left, right = set(other.axes), product.left, product.right
+    if needed <= set(right.axes):  # A scale for each output of a layer.
+        return dataclasses.replace(product, right=_entrywise(right, other, scale))
+    if left and left.one_hot and needed <= {*left.one_hot, *right.axes}:  # For a table's rows.
+        return dataclasses.replace(product, right=_entrywise(right, _looked_up(other, left), scale))
+    if left and not left.one_hot and needed <= set(left.axes):  # For each input.
+        return dataclasses.replace(product, left=_entrywise(left, other, scale))
+    return None
 
 
 def masked(term: Product, which: Operand, number: int) -> Product:

@@ -19,10 +19,10 @@ from optix_ops._privacy._random._keys import KeyLike
 from optix_ops._privacy._run._state import CheckedState
 from optix_ops._trees import PyTree
 from optix_ops.keras import _record
-from optix_ops.keras._inputs import FIT, Inputs, Rows, Weights, parse_validation
+from optix_ops.keras._inputs import FIT, Inputs, Rows
 from optix_ops.keras._step import Step, check_metrics
-
-Logs = dict[str, float]
+from optix_ops.keras._validation import Logs, Validation, parse_validation
+from optix_ops.keras._weights import Weights
 
 
 class History(keras.callbacks.History):
@@ -97,7 +97,7 @@ def fit(
     ends = _ends_of_epochs(plan, steps_per_epoch, epochs, initial_epoch)
     given, validation = Rows(x, y, sample_weight), None
     if validation_data is not None:
-        validation = _Validation(
+        validation = Validation(
             parse_validation(model, validation_data, given),
             validation_batch_size or microbatch_size or plan.batch_size,
             validation_steps,
@@ -129,28 +129,6 @@ def fit(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Validation:
-    rows: Rows
-    batch_size: int
-    steps: int | None
-    frequency: int | Sequence[int]
-
-    def logs(self, model: keras.Model, epoch: int, callbacks: keras.callbacks.CallbackList) -> Logs:
-        """None, unless it is due after `epoch`."""
-        frequency, count = self.frequency, epoch + 1
-        if not (count % frequency == 0 if isinstance(frequency, int) else count in frequency):
-            return {}
-        logs = model.evaluate(
-            **self.rows._asdict(),
-            batch_size=self.batch_size,
-            steps=self.steps,
-            callbacks=callbacks,
-            return_dict=True,
-        )
-        return {f"val_{name}": value for name, value in logs.items()}
-
-
-@dataclasses.dataclass(frozen=True)
 class _Run:
     """One call of `fit`. Epoch `e` has the plan's steps from `ends[e]` to `ends[e + 1]`."""
 
@@ -158,7 +136,7 @@ class _Run:
     record: _record.Record
     history: History
     ends: Sequence[int]
-    validation: _Validation | None
+    validation: Validation | None
 
     def train(
         self,

@@ -22,7 +22,8 @@ from optix_ops._privacy._plan import PrivacyPlan
 from optix_ops._privacy._random._keys import KeyLike
 from optix_ops._privacy._run._state import CheckedState
 from optix_ops._trees import PyTree
-from optix_ops.keras._inputs import FIT, Rows, Weights
+from optix_ops.keras._inputs import FIT, Rows
+from optix_ops.keras._weights import Weights
 
 Arrays = list[jax.Array]
 # What Keras calls the variable of a `SeedGenerator`.

@@ -205,6 +205,7 @@ def nested_batch_norm():
         (make_model, {"validation_data": (X, Y)}, "is the training data"),
         (make_model, {"validation_data": (X[:9], Y[:9])}, "is the training data"),
         (make_model, {"validation_data": (X.copy(), Y.copy())}, "is the training data"),
+        (make_model, {"validation_data": (np.float64(X[::-3]), Y[::-3])}, "is the training data"),
         (make_model, {"x": TEXTS, "validation_data": (TEXTS[:9], Y[:9])}, "is the training data"),
         (make_model, {"batch_size": 32}, "the plan's noise is for 20"),
         (make_model, {"epochs": 4}, "are 3 epochs"),
@@ -223,6 +224,12 @@ def test_bad_input_is_named_and_changes_nothing(model, options, message):
     with pytest.raises(ValueError, match=message):
         fit(model, make_plan(), **options)
     chex.assert_trees_all_equal(model.get_weights(), before)
+
+
+@pytest.mark.slow
+def test_public_rows_may_equal_private_ones_where_few_values_exist():
+    history = fit(make_model(), make_plan(), X > 0, validation_data=((X > 0)[::-2].copy(), Y[:20]))
+    assert len(history.history["val_loss"]) == 3
 
 
 def test_a_metric_of_the_plan_must_be_a_mean_that_the_model_has():

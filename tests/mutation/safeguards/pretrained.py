@@ -46,10 +46,10 @@ BY_FILE = {
             "a_second_run_of_a_model_is_counted",
         ),
     ],
-    "keras/_inputs.py": [
+    "keras/_validation.py": [
         (
             "keras: no validation on the training data",
-            "if _is_same_data(given.x, training.x):",
+            "if _is_part_of(given.x, training.x):",
             "if False:",
             _BAD_KERAS,
         ),
