@@ -24,7 +24,7 @@ lint: $(VENV)/installed
 
 # PyTorch and TensorFlow take gigabytes, and cannot always share a process.
 recipes: $(VENV)/installed
-	$(VENV)/bin/python -m pip install --quiet --editable ".[torch]" keras-hub
+	$(VENV)/bin/python -m pip install --quiet --editable ".[torch]" keras-hub "keras<3.16"
 	$(VENV)/bin/python -m pytest tests/test_docs.py -k PyTorch
 	$(VENV)/bin/python -m pytest tests/test_docs.py -k KerasHub
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import bert
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -38,35 +39,44 @@ Step = Callable[[bert.Params, optax.OptState, ox.Batch], tuple[bert.Params, opta
 
 
 def find(folder: pathlib.Path, name: str) -> pathlib.Path | None:
-    paths = (folder / f"{name}.{suffix}" for suffix in ("tsv", "csv"))
-    return next(filter(pathlib.Path.is_file, paths), None)
+    paths = sorted(folder.glob("*"), reverse=True)
+    return next((x for x in paths if x.name.lower() in (f"{name}.tsv", f"{name}.csv")), None)
 
 
 def read(
     path: pathlib.Path, labels: Sequence[str], column: str | None
 ) -> tuple[list[str], np.ndarray]:
     """The sentences, and the place of each one's label among `labels`."""
-    # In a TSV, quotes are text. And so are "null" and "NA", in any file.
-    dialect = {"sep": "\t", "quoting": csv.QUOTE_NONE} if path.suffix == ".tsv" else {}
+    # A stray quote in a TSV must not swallow the rows after it. And "null" and "NA" are text.
+    is_tsv = path.suffix.lower() == ".tsv"
+    dialect = {"sep": "\t", "quoting": csv.QUOTE_NONE} if is_tsv else {}
+    expected = (
+        f"{path} must be in UTF-8, parted by {'tabs' if is_tsv else 'commas'}, and start with a "
+        'header that has "label" and a column of text'
+    )
     try:
         table = pd.read_csv(path, header=None, dtype=str, na_filter=False, **dialect)
     except ValueError as error:
-        raise SystemExit(f"{path} is no table in UTF-8: {error}") from None
-    table = table.apply(lambda cells: cells.str.strip())
+        raise SystemExit(f"{expected}. {error}") from None
+    table = table.map(str.strip).replace(r'^"([^"]*)"$', r"\1", regex=True)
     names = table.iloc[0].str.lower().tolist()
     texts = [name for name in names if name not in ("label", "") and column in (None, name)]
+    texts = [name for name in texts if name in ("sentence", "text")] or texts
     if names.count("label") != 1 or len(texts) != 1:
-        raise SystemExit(
-            f'{path} must start with a header that has "label" and one column of text, parted by '
-            f"{'tabs' if dialect else 'commas'}, got {names}. Of several, choose one with --column."
-        )
+        raise SystemExit(f"{expected}, got {names}. Of several, choose one with --column.")
+
     rows = table.iloc[1:][(table.iloc[1:] != "").any(axis=1)]
-    sentences, found = rows[names.index(texts[0])], rows[names.index("label")]
-    for row, label in found[~found.isin(labels)].items():
-        raise SystemExit(f"{path}, row {row}: the label {label!r} is not among --labels {labels}.")
     if rows.empty:
         raise SystemExit(f"{path} has no rows below its header.")
-    return sentences.tolist(), found.map(list(labels).index).to_numpy()
+    # A spreadsheet may write the label 1 as 1.0.
+    places = {f"{x}.0": i for i, x in enumerate(labels)} | {x: i for i, x in enumerate(labels)}
+    sentences, found = rows[names.index(texts[0])], rows[names.index("label")]
+    for row, sentence, label in zip(rows.index, sentences, found, strict=True):
+        if label not in places:
+            raise SystemExit(f"{path}, row {row}: the label {label!r} is not in --labels {labels}.")
+        if not sentence:
+            raise SystemExit(f"{path}, row {row}: there is no text.")
+    return sentences.tolist(), found.map(places).to_numpy()
 
 
 def is_trained(params: bert.Params) -> dict[str, bool]:
@@ -81,15 +91,12 @@ def is_trained(params: bert.Params) -> dict[str, bool]:
 def optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
     """Adam, with a short warm-up and then a linear decay."""
 
+    def share(step: jax.Array) -> jax.Array:
+        rising, falling = (step + 1) / (WARM_UP * steps + 1), (1 - step / steps) / (1 - WARM_UP)
+        return jnp.minimum(rising, falling)
+
     def adam(peak: float) -> optax.GradientTransformation:
-        return optax.adam(
-            lambda i: (
-                peak
-                * jax.numpy.minimum(
-                    (i + 1) / (WARM_UP * steps + 1), (steps - i) / ((1 - WARM_UP) * steps)
-                )
-            )
-        )
+        return optax.adam(lambda step: peak * share(step))
 
     return optax.partition(
         {True: adam(HEAD_LEARNING_RATE), False: adam(learning_rate)},

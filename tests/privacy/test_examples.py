@@ -202,7 +202,7 @@ def test_a_tiny_bert_learns_a_folder_of_sentences(run, tiny_bert, tmp_path):
     (tmp_path / "train.csv").write_text("sentence,label\n" + rows)
     (tmp_path / "dev.tsv").write_text("label\ttext\n1\tso good\n0\tbad\n")
     arguments = tmp_path, tmp_path / "out", "--model", tmp_path, "--lora-rank", 2
-    output = run("private_sentences.py", *arguments, "--batch-size", 40, "--epochs", 5)
+    output = run("private_sentences.py", *arguments, "--batch-size", 40, "--epochs", 30)
     assert "Accuracy on dev.tsv: 100.00%" in output and "on 400 examples" in output
     assert "Fine-tuning of" in (tmp_path / "out/statement.md").read_text()
     saved = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
@@ -217,7 +217,7 @@ def test_sentences_are_read_as_spreadsheets_save_them(run, tmp_path):
     from private_sentences import read
 
     path = tmp_path / "train.csv"
-    path.write_bytes('\ufeff Label,Text\r\n1 ,"a, ""b"""\r\n,\r\n0,NA\r\n'.encode())
+    path.write_bytes('\ufeff Label,Text\r\n1.0 ,"a, ""b"""\r\n,\r\n0,NA\r\n'.encode())
     texts, labels = read(path, ["0", "1"], None)
     assert (texts, labels.tolist()) == (['a, "b"', "NA"], [1, 0])
     for text, message in [
