@@ -62,7 +62,7 @@ class Call:
       frozen: the arrays that `wrt=` leaves without a gradient.
       keys: the positions in `shared.constants` of the keys that each example folds.
       fetch: while the examples are documents that lie outside their rows, what brings them in.
-      cut_to: if the loss cannot take documents at their size, the rows that it gets of them.
+      rows: if the loss cannot take documents at their size, the rows that it gets of them.
     """
 
     weights: PyTree
@@ -76,7 +76,7 @@ class Call:
     frozen: tuple[FrozenLeaf, ...]
     keys: Sequence[int] = ()
     fetch: _stacks.Fetch | None = None
-    cut_to: int | None = None
+    rows: int | None = None
 
     @classmethod
     def parse(
@@ -132,7 +132,7 @@ class Call:
         """The data of one example as a batch of one, with its documents brought in."""
         data = self.fetch(example.data) if self.fetch else example.data
         batch = jax.tree.map(lambda x: x[None], data)
-        return _stacks.resized(batch, self.cut_to) if self.cut_to else batch
+        return _stacks.resized(batch, self.rows) if self.rows else batch
 
     def trace(self, shared: Shared, examples: Examples, size: int) -> core.Jaxpr:
         """The loss's program on a batch of `size` rows, with the constants as its inputs."""

@@ -126,7 +126,7 @@ class OverExamples:
         """Differentiates each of these examples, and reduces their gradients onto the sums."""
 
         def revise(traced: Traced, blank: Examples) -> OfExample | None:
-            if holds_text(call):
+            if holds_text(call) and call.rows is None:
                 check_positions(traced[0])
             return self._with_own_draws(call, traced, blank)
 

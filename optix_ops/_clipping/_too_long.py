@@ -30,6 +30,10 @@ from optix_ops._trees import PyTree
 _MOST_ENTRIES = 2**20
 
 
+class _PastTheTableError(IndexError):
+    """The loss looks up a position that its table does not have."""
+
+
 def holds_text(call: Call) -> bool:
     """Whether the examples are flat documents, of which the longest is known."""
     stack = _stacks.find_stack(call.examples)
@@ -37,30 +41,31 @@ def holds_text(call: Call) -> bool:
 
 
 def within_the_model(function: str, call: Call, size: int, run: Callable[[Call], PyTree]) -> PyTree:
-    """`run(call)` on examples of that `size`, or if the loss cannot take it, on fewer rows.
+    """`run(call)` on examples of that `size`, or if the loss cannot take it, on other `rows`.
 
-    `run` must call `check_positions` on its trace of the loss.
+    Unless the call has those, `run` must call `check_positions` on its trace of the loss.
     """
     stack = _stacks.find_stack(call.examples)
     assert stack is not None and stack.longest is not None
     try:
         return run(call)
     except Exception as error:
-        most = _most_rows(call, size)
-        if most is None:  # It fails for another cause.
+        rows = _rows_that_work(call, size)
+        if rows is None and not isinstance(error, _PastTheTableError):  # It has another cause.
             raise
-        if stack.longest > most:
+        if rows is not None and rows < min(size, stack.longest):
             raise ValueError(
                 f"{function}: a text is longer than the model takes. The longest has "
-                f"{stack.longest} tokens, and the loss works on at most {most}. Truncate the "
-                f"texts, as tokenizer(texts, truncation=True, max_length={most}) does. On {size} "
+                f"{stack.longest} tokens, and the loss works on at most {rows}. Truncate the "
+                f"texts, as tokenizer(texts, truncation=True, max_length={rows}) does. On {size} "
                 f"rows it gave: {error}"
             ) from error
-    return run(dataclasses.replace(call, cut_to=most))
+    # A loss that leaves its table at every size, as `x[arange(rows) + 1]` does, means to.
+    return run(dataclasses.replace(call, rows=rows or size))
 
 
-def _most_rows(call: Call, size: int) -> int | None:
-    """Fewer than `size`; or `None` if the loss works on `size` rows, or on no power of two."""
+def _rows_that_work(call: Call, size: int) -> int | None:
+    """What to take in place of `size`, or `None` if the loss works on that, or on nothing."""
 
     def works(rows: int) -> bool:
         def loss(batch: PyTree) -> PyTree:
@@ -75,6 +80,8 @@ def _most_rows(call: Call, size: int) -> int | None:
 
     if works(size):
         return None
+    if size < _stacks.SMALLEST and works(_stacks.SMALLEST):  # It needs more rows, as for a window.
+        return _stacks.SMALLEST
     halves = (size >> halvings for halvings in range(1, size.bit_length()))
     if (low := next(filter(works, halves), None)) is None:
         return None
@@ -107,7 +114,7 @@ def _look_at(program: core.ClosedJaxpr, inputs: Sequence[_Known]) -> list[_Known
         if _jaxpr.kind_of_call(eqn):
             known.update(zip(eqn.outvars, _look_at(_jaxpr.body(eqn), operands), strict=True))
         elif eqn.primitive.name == "gather" and operands[1] and _takes_whole_rows(eqn):
-            _check_look_up(eqn, operands[1]())
+            _check_look_up(eqn, operands[1])
         elif all(operands) and len(eqn.outvars) == 1 and _is_index(eqn.outvars[0].aval):
             known[eqn.outvars[0]] = _result_of(eqn, operands)
     return read(jaxpr.outvars)
@@ -126,10 +133,14 @@ def _takes_whole_rows(gather: core.JaxprEqn) -> bool:
     return is_table and takes_rows and not is_told
 
 
-def _check_look_up(gather: core.JaxprEqn, indices: np.ndarray) -> None:
+def _check_look_up(gather: core.JaxprEqn, indices: Callable[[], np.ndarray]) -> None:
+    try:
+        last = indices().max(initial=-1)
+    except Exception:  # Not every primitive can run by itself.
+        return
     shape: tuple[int, ...] = getattr(gather.invars[0].aval, "shape", ())
-    if (last := indices.max(initial=-1)) >= shape[0]:
-        raise IndexError(f"the loss looks up row {last} in a table of the shape {shape}.")
+    if last >= shape[0]:
+        raise _PastTheTableError(f"the loss looks up row {last} in a table of the shape {shape}.")
 
 
 def _is_index(aval: jax.core.AbstractValue) -> bool:
@@ -143,7 +154,7 @@ def _constant(x: PyTree) -> _Known:
 
 
 def _result_of(eqn: core.JaxprEqn, operands: Sequence[_Known]) -> _Known:
-    if eqn.effects or eqn.primitive.name in ("axis_index", "pure_callback"):
+    if eqn.effects or "callback" in eqn.primitive.name:
         return None
     if eqn.primitive.name == "pvary":  # It says where an array lies.
         return operands[0]

@@ -2,12 +2,12 @@
 
 import bisect
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import keras
-import numpy as np
 
 from optix_ops._checks import check_flag, check_integer
 from optix_ops._clipping._batch import Batch
@@ -23,6 +23,9 @@ from optix_ops.keras._inputs import FIT, Inputs, Rows
 from optix_ops.keras._step import Step, check_metrics
 from optix_ops.keras._validation import Logs, Validation, parse_validation
 from optix_ops.keras._weights import Weights
+
+# As much as a product of a few floats may be off, with room to spare.
+_ROUNDING = 1e-9
 
 
 class History(keras.callbacks.History):
@@ -103,12 +106,10 @@ def fit(
             validation_steps,
             validation_freq,
         )
-    length, argument = (
-        (plan.num_examples, "num_examples") if people is None else (count_rows(people), "people")
-    )
+    length = plan.num_examples if people is None else count_rows(people)
     if length is None:
         raise ValueError(f"{FIT}: a plan of people needs people=, the id of each row.")
-    inputs = Inputs.parse(model, given, length, argument)
+    inputs = Inputs.parse(model, given, length, "num_examples" if people is None else "people")
     outputs = _build(model, plan, inputs.blank)
     options = Options(microbatch_size=microbatch_size, automatic=automatic, check_loss=check_loss)
     weights = Weights.parse(inputs, outputs, class_weight, max_weight)
@@ -124,7 +125,7 @@ def fit(
             earlier or _record.advanced(step.init(), ends[initial_epoch])
         )
     run = _Run(step, record, History(), ends, validation)
-    run.train(inputs.data, people, epochs, bool(initial_epoch or checkpoint), callbacks, verbose)
+    run.train(inputs.data, people, epochs, initial_epoch > 0, callbacks, verbose)
     return run.history
 
 
@@ -157,14 +158,13 @@ class _Run:
             epochs=epochs or count,
             steps=self.ends[1],
         )
-        model.stop_training, before = False, self.record.words
+        model.stop_training = False
         hooks.on_train_begin()  # `BackupAndRestore` restores here.
-        is_resumed |= not np.array_equal(before, self.record.words)  # type: ignore[arg-type]
+        is_resumed |= self.record.is_from_a_file
 
         batches = self._load(data, people)
-        if (
-            not batches and not is_resumed
-        ):  # That run has ended. The plan may have room for another.
+        if not batches and not is_resumed:
+            # That run has ended, and the plan has seen it. It may have room for another.
             batches = self._load(data, people, is_new=True)
         done = plan.steps - len(batches)
         first = bisect.bisect_right(self.ends, done) - 1
@@ -259,7 +259,8 @@ def _ends_of_epochs(
 ) -> list[int]:
     """0, and the plan's steps at the end of each epoch. 10 steps in 3 epochs give 0, 4, 7, 10."""
     if steps_per_epoch is None:
-        count = max(round(plan.epochs), 1)
+        # A plan rounds its steps up, so its last one begins no further epoch.
+        count = max(math.ceil(plan.epochs * (plan.steps - 1) / plan.steps - _ROUNDING), 1)
         ends = [-(-epoch * plan.steps // count) for epoch in range(count + 1)]
     else:
         check_integer(FIT, "steps_per_epoch", steps_per_epoch, at_least=1)
@@ -294,9 +295,8 @@ def _build(model: keras.Model, plan: PrivacyPlan, blank: Rows) -> PyTree:
 def _load_checkpoint(
     model: keras.Model, record: _record.Record, path: str | os.PathLike[str]
 ) -> None:
-    record.words = None
     model.load_weights(path)
-    if record.words is None:
+    if not record.is_from_a_file:
         raise ValueError(
             f"{FIT}: the checkpoint {os.fspath(path)!r} is of no private run. To start from "
             "pretrained weights, load them with model.load_weights, and leave checkpoint= out."

@@ -38,6 +38,7 @@ class Record(keras.metrics.Metric):
         named = getattr(optimizer, "inner_optimizer", optimizer)
         # In a function, or Keras would save the optimizer a second time, as a part of this.
         self._named = lambda: named
+        self.is_from_a_file = False
         object.__setattr__(named, "private_run", self)
 
     @property
@@ -58,7 +59,7 @@ class Record(keras.metrics.Metric):
     def load_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         # Weights from elsewhere leave the run where it is: its steps have been spent.
         if "words" in list(store.keys()):
-            self.words = np.array(store["words"])
+            self.words, self.is_from_a_file = np.array(store["words"]), True
 
 
 def words_of(state: CheckedState) -> np.ndarray:

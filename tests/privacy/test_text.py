@@ -128,6 +128,22 @@ def test_a_table_that_is_clamped_on_purpose_takes_any_length():
     assert found["positions"].value.shape == (12, 4)
 
 
+@pytest.mark.parametrize(
+    ("look_up", "rows"),
+    [
+        (lambda table, n: table[:1] * jax.lax.top_k(jnp.ones(n), 20)[0].sum(), 32),
+        (lambda table, n: (table[:1] * jnp.ones((n, 1)))[jnp.arange(n) + 1], 8),
+    ],
+    ids=["needs more rows", "shifts past the end"],
+)
+def test_a_loss_that_is_not_too_short_is_not_refused(look_up, rows):
+    def loss(params, texts):
+        return look_up(params["positions"], len(texts.values))[0].sum(), len(texts.values)
+
+    grad = jax.jit(lambda batch: ox.clipped_grad(loss, 1.0, has_aux=True)(PARAMS, batch)[1])
+    assert ox.reveal(grad(all_in_one_batch([[1], [2, 3]], 2)))[:2].tolist() == [rows, rows]
+
+
 def test_another_error_of_the_loss_is_not_taken_for_a_long_text():
     grad = ox.clipped_grad(lambda params, texts: params["typo"], 1.0)
     with pytest.raises(KeyError, match="typo"):

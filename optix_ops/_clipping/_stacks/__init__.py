@@ -3,8 +3,8 @@
 Each document is packed into a row of its own, so that it can be clipped as any example is. The
 width of those rows must not reach the loss. A loss may depend on shapes, and one long document
 would then change the gradient of every other. So each document has a *size*: the first of 32, 64,
-128 and so on that holds it. The loss gets it in arrays of that size, which nothing but the document
-itself has decided:
+128 and so on that holds it, or for tokens of 8, 16 and so on. The loss gets it in arrays of that
+size, which nothing but the document itself has decided:
 
     words     70  9  40  20  33
     size     128 32  64  32  64      three programs, run on 1, 2 and 2 documents
@@ -24,6 +24,7 @@ batch's *spill* and not in its row.
 from optix_ops._clipping._stacks._by_size import piece_size, size_by_size
 from optix_ops._clipping._stacks._columns import ALL_ROWS, Column, with_columns, with_stacks
 from optix_ops._clipping._stacks._map import map_examples
+from optix_ops._clipping._stacks._sizes import SMALLEST
 from optix_ops._clipping._stacks._spill import Fetch, holds_outlier, split_spills, without_outliers
 from optix_ops._clipping._stacks._stack import (
     Stack,
@@ -37,6 +38,7 @@ from optix_ops._clipping._stacks._stack import (
 
 __all__ = [
     "ALL_ROWS",
+    "SMALLEST",
     "Column",
     "Fetch",
     "Stack",

@@ -27,16 +27,15 @@ def with_texts(data: PyTree, length: int) -> PyTree:
 
 
 def _opened(node: Container) -> PyTree:
-    found = None
+    found, column = None, from_series("", node) if _is_column_of_lists(node) else node
     if stored := _arrow.find_stored(node):
         found = _of_hub(node, *stored)
-    elif _is_column_of_lists(node):
-        column = from_series("", node)
-        found = _of_arrow(column) if _arrow.is_arrow_array(column) else _of_list(column.tolist())
-    elif _arrow.is_arrow_array(node):
-        found = _of_arrow(node)
-    elif type(node) is list:
-        found = _of_list(node)
+    elif _arrow.is_arrow_array(column):
+        found = _of_arrow(column)
+    elif type(column) is list:
+        found = _of_list(column)
+    elif type(column) is np.ndarray and (column.dtype, column.ndim) == (object, 1):
+        found = _of_list(column.tolist())
     return node if found is None else found
 
 

@@ -233,8 +233,8 @@ BY_FILE = {
         ),
         (
             "a weighted factor is measured again",
-            "is_sure &= survives & (",
-            "is_sure &= (",
+            "is_sure &= (survives & (",
+            "is_sure &= ((",
             "rounding_a_weighted_factor",
         ),
         (

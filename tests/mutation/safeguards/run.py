@@ -156,8 +156,8 @@ BY_FILE = {
         ),
         (
             "a refused update is zero",
-            "return _zero_unless(is_accepted, updates),",
-            "return updates,",
+            "updates = _zero_unless(is_accepted, updates)",
+            "pass",
             "a_refused_step_and_all_later",
         ),
         (

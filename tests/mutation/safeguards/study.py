@@ -56,8 +56,8 @@ BY_FILE = {
         ),
         (
             "the noise follows the bound",
-            "sums.noised_means(noise,",
-            "sums._replace(bound=self.bounds.total).noised_means(noise,",
+            "sums.noised_means(",
+            "sums._replace(bound=self.bounds.total).noised_means(",
             "the_noise_of_each_part",
         ),
         (
