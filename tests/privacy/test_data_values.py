@@ -64,9 +64,9 @@ REFUSED = {
     "Arrow null entry": (lambda: pa.array([1, 2, None]).dictionary_encode("encode"), MISSING),
     "Arrow struct": (lambda: pa.array([{"a": 1}, {"a": 2}, None]), MISSING),
     "Hugging Face null": (lambda: hub([None, 1, 2]).select([2, 1, 0]).with_format("np"), MISSING),
-    "lists of two lengths": (lambda: pa.array([[1, 2], [3], [4, 5, 6]]), "shape.*row 1"),
-    "chunks of two lengths": (lambda: pa.chunked_array([[[1], [2]], [[3, 4]]]), "shape.*row 2"),
-    "Hugging Face lengths": (lambda: hub([[1], [2], [3, 4]]), "shape.*row 2"),
+    "lists of two lengths": (lambda: pa.array([[1.0, 2], [3], [4, 5, 6]]), "shape.*row 1"),
+    "chunks of two lengths": (lambda: pa.chunked_array([[[1.0], [2]], [[3.0, 4]]]), "shape.*row 2"),
+    "Hugging Face lengths": (lambda: hub([[1.0], [2.0], [3.0, 4.0]]), "shape.*row 2"),
     "a number among arrays": (lambda: [np.ones(2), np.ones(2), np.float64(1)], "shape.*row 2"),
     "float32 among uint8": (lambda: [np.uint8([1])] * 2 + [np.float32([1])], "float32 in row 2"),
     "uint8 among float32": (lambda: [np.float32(1)] * 2 + [np.uint8(1)], "uint8 in row 2"),
@@ -141,7 +141,7 @@ def test_an_odd_example_that_load_did_not_see_is_refused_even_alone(usual, odd, 
 def test_each_batch_of_hugging_face_has_the_shape_of_the_first(monkeypatch):
     monkeypatch.setattr("optix_ops._privacy._loading._arrow._ENTRIES_AT_ONCE", 0)
     with pytest.raises(ValueError, match=r"shape.*row 2"):
-        parse(hub([[1], [2], [3, 4]]), 3)
+        parse(hub([[1.0], [2.0], [3.0, 4.0]]), 3)
 
 
 def with_nan(share, seed=0):

@@ -134,10 +134,10 @@ def test_no_document_changes_the_dropout_of_another():
 
     def draws(last):
         grad = ox.clipped_grad(noisy, BOUND, has_aux=True)
-        batch = whole(ox.ragged.pack([[1], [1], last]), 3)
+        batch = whole(ox.ragged.pack([[1.0], [1.0], last]), 3)
         return ox.reveal(jax.jit(grad)(W, batch, jax.random.PRNGKey(0))[1])
 
-    short, long = draws([1])[:2], draws([1] * 40)[:2]
+    short, long = draws([1.0])[:2], draws([1.0] * 40)[:2]
     assert short[0] != short[1]
     np.testing.assert_array_equal(short, long)
 
