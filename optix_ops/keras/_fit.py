@@ -259,8 +259,8 @@ def _ends_of_epochs(
 ) -> list[int]:
     """0, and the plan's steps at the end of each epoch. 10 steps in 3 epochs give 0, 4, 7, 10."""
     if steps_per_epoch is None:
-        # A plan rounds its steps up, so its last one begins no further epoch.
-        count = max(math.ceil(plan.epochs * (plan.steps - 1) / plan.steps - _ROUNDING), 1)
+        # A plan rounds its steps up, so the last epoch is the one in which its last step begins.
+        count = math.floor(plan.epochs * (plan.steps - 1) / plan.steps + _ROUNDING) + 1
         ends = [-(-epoch * plan.steps // count) for epoch in range(count + 1)]
     else:
         check_integer(FIT, "steps_per_epoch", steps_per_epoch, at_least=1)
