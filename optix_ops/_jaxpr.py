@@ -36,7 +36,7 @@ JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 DRAWS = ("random_bits", "raw_bits", "random_gamma", "random_poisson")
 
 
-class Call(enum.Enum):
+class CallKind(enum.Enum):
     """The kinds of call. To put the body in a call's place keeps its values, and loses the rest."""
 
     PLAIN = enum.auto()  # Such as `jax.jit`.
@@ -48,23 +48,23 @@ class Call(enum.Enum):
 
 # By primitive: the kind of call, and the parameter that holds the body.
 _PRIMITIVES = {
-    "jit": (Call.PLAIN, "jaxpr"),
-    "closed_call": (Call.PLAIN, "call_jaxpr"),
-    "eval_jaxpr": (Call.PLAIN, "call_jaxpr"),
-    "remat2": (Call.REMAT, "jaxpr"),
-    "custom_jvp_call": (Call.CUSTOM_JVP, "call_jaxpr"),
-    "custom_vjp_call": (Call.CUSTOM_VJP, "call_jaxpr"),
+    "jit": (CallKind.PLAIN, "jaxpr"),
+    "closed_call": (CallKind.PLAIN, "call_jaxpr"),
+    "eval_jaxpr": (CallKind.PLAIN, "call_jaxpr"),
+    "remat2": (CallKind.REMAT, "jaxpr"),
+    "custom_jvp_call": (CallKind.CUSTOM_JVP, "call_jaxpr"),
+    "custom_vjp_call": (CallKind.CUSTOM_VJP, "call_jaxpr"),
 }
 # By the class of a hijax object.
 _HIJAX_CLASSES = {
-    "RematTraced": Call.REMAT,
-    "CheckpointName": Call.REMAT,
-    "CustomJVPTraced": Call.CUSTOM_JVP,
-    "CustomVJPTraced": Call.CUSTOM_VJP,
+    "RematTraced": CallKind.REMAT,
+    "CheckpointName": CallKind.REMAT,
+    "CustomJVPTraced": CallKind.CUSTOM_JVP,
+    "CustomVJPTraced": CallKind.CUSTOM_VJP,
 }
 
 
-def kind_of_call(eqn: core.JaxprEqn) -> Call | None:
+def kind_of_call(eqn: core.JaxprEqn) -> CallKind | None:
     """The kind of call that `eqn` is, if it is one. Loops and branches are not."""
     if eqn.primitive.name in _PRIMITIVES:
         return _PRIMITIVES[eqn.primitive.name][0]
@@ -75,7 +75,7 @@ def kind_of_call(eqn: core.JaxprEqn) -> Call | None:
         return _HIJAX_CLASSES[hijax_class.__name__]
     # An operation on a hijax type reads the fields of real values, so it has no body to trace.
     has_hijax_type = any(atom.aval.is_high for atom in [*eqn.invars, *eqn.outvars])
-    return None if has_hijax_type else Call.OTHER
+    return None if has_hijax_type else CallKind.OTHER
 
 
 def body(call: core.JaxprEqn) -> core.ClosedJaxpr:
@@ -244,7 +244,7 @@ def evaluate(
     return read(run(jaxpr.eqns, known, apply), jaxpr.outvars)
 
 
-def inlined(program: core.ClosedJaxpr, kinds: Collection[Call]) -> core.ClosedJaxpr:
+def inlined(program: core.ClosedJaxpr, kinds: Collection[CallKind]) -> core.ClosedJaxpr:
     """The same program with bodies in place of these kinds of call, outside loops and branches."""
 
     def apply(eqn: core.JaxprEqn, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:

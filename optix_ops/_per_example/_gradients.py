@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._jaxpr import Traced
-from optix_ops._per_example._blocks import Place, blocks
-from optix_ops._per_example._holders import Built
-from optix_ops._per_example._isolation import refuse_collectives
-from optix_ops._per_example._methods import Choice, Holder, choose
-from optix_ops._per_example._program import Program
-from optix_ops._per_example._reuse import reuse_products
-from optix_ops._per_example._shortcuts import take_shortcuts
+from optix_ops._per_example._norms._factored import Holder
+from optix_ops._per_example._norms._holders import Built
+from optix_ops._per_example._rules._blocks import Place, blocks
+from optix_ops._per_example._rules._methods import Choice, choose
+from optix_ops._per_example._rules._reuse import reuse_products
+from optix_ops._per_example._rules._shortcuts import take_shortcuts
+from optix_ops._per_example._trace._isolation import refuse_collectives
+from optix_ops._per_example._trace._program import Program
 from optix_ops._trees import PyTree
 
 # One example -> (its results, its gradients)

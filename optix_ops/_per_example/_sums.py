@@ -13,12 +13,11 @@ import jax.numpy as jnp
 
 from optix_ops._dtypes import promoted
 from optix_ops._per_example import _arithmetic
-from optix_ops._per_example._factored import Factored
 from optix_ops._per_example._gradients import Gradients
-from optix_ops._per_example._group import Group
-from optix_ops._per_example._holders import Squares
-from optix_ops._per_example._methods import Holder
-from optix_ops._per_example._one_by_one import Results, Weigh, add_one_by_one, times
+from optix_ops._per_example._norms._factored import Factored, Holder
+from optix_ops._per_example._norms._holders import Squares
+from optix_ops._per_example._norms._one_by_one import Results, Weigh, add_one_by_one, times
+from optix_ops._per_example._packing import Packing
 
 # An example is in doubt if the margin takes more than this share off its weight.
 _TOLERANCE = 0.005
@@ -29,30 +28,32 @@ _LEAST_WEIGHT = 2.0**-32
 
 @jax.jit
 def weighted_sums(
-    groups: Sequence[Sequence[Gradients]],
+    subtrees: Sequence[Sequence[Gradients]],
     weighs: Sequence[Weigh],
     mask: jax.Array,
     onto: Sequence[Sequence[jax.Array]] | None = None,
     factors: jax.Array | None = None,
 ) -> Results:
-    """For each leaf of each group, `onto + sum_i weight_i * g_i` in at least float32; and `norms`.
+    """For each leaf, `onto + sum_i weight_i * g_i` in at least float32; and the `norms`.
 
-    An example's weight in a group is what that group's `weigh` gives for a norm that is no less
-    than the true one, times its entry of `factors`, which is from 0 to 1. An example adds exactly
-    zero if it is masked out, or not finite in any group.
+    The leaves of a subtree have one norm together. An example's weight there is what that subtree's
+    `weigh` gives for a norm that is no less than the true one, times its entry of `factors`, which
+    is from 0 to 1. An example adds exactly zero if it is masked out, or not finite in any subtree.
     """
-    packed = list(map(Group, groups))
-    ontos: Sequence[Sequence[jax.Array] | None] = onto or [None for _ in groups]
-    starts = [group.starts(arrays) for group, arrays in zip(packed, ontos, strict=True)]
-    results = _weigh_and_add([group.holders for group in packed], weighs, mask, starts, factors)
-    return results._replace(totals=list(map(Group.unpacked, packed, results.totals, ontos)))
+    packed = list(map(Packing, subtrees))
+    ontos: Sequence[Sequence[jax.Array] | None] = onto or [None for _ in subtrees]
+    starts = list(map(Packing.starts, packed, ontos))
+    results = _weigh_and_add([subtree.holders for subtree in packed], weighs, mask, starts, factors)
+    return results._replace(totals=list(map(Packing.unpacked, packed, results.totals, ontos)))
 
 
 @jax.jit
-def norms(groups: Sequence[Sequence[Gradients]], mask: jax.Array) -> list[jax.Array]:
-    """For each group, its examples' norms. Infinity stands for a gradient that is not finite."""
-    weighs = [jax.tree_util.Partial(_reciprocal)] * len(groups)
-    return _weigh_and_add([Group(leaves).holders for leaves in groups], weighs, mask, None).norms
+def norms(subtrees: Sequence[Sequence[Gradients]], mask: jax.Array) -> list[jax.Array]:
+    """For each subtree, its examples' norms. Infinity stands for one that is not finite."""
+    weighs = [jax.tree_util.Partial(_reciprocal)] * len(subtrees)
+    return _weigh_and_add(
+        [Packing(leaves).holders for leaves in subtrees], weighs, mask, None
+    ).norms
 
 
 def _reciprocal(length: jax.Array, scale: jax.Array) -> jax.Array:
@@ -60,7 +61,7 @@ def _reciprocal(length: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _weigh_and_add(
-    groups: Sequence[Sequence[Holder]],
+    subtrees: Sequence[Sequence[Holder]],
     weighs: Sequence[Weigh],
     mask: jax.Array,
     starts: Sequence[Sequence[jax.Array | None]] | None,
@@ -68,7 +69,7 @@ def _weigh_and_add(
 ) -> Results:
     """With no `starts`, nothing is added up."""
     is_sure, estimates, weights = mask, [], []
-    for holders, weigh in zip(groups, weighs, strict=True):
+    for holders, weigh in zip(subtrees, weighs, strict=True):
         parts = [holder.squares() for holder in holders]
         squares = _total(parts, mask)
         upper = jnp.sqrt(squares.upper)
@@ -82,11 +83,11 @@ def _weigh_and_add(
         estimates.append(estimate)
         weights.append(weight)
 
-    totals: list[list[jax.Array]] = [[] for _ in groups]
+    totals: list[list[jax.Array]] = [[] for _ in subtrees]
     for i, arrays in enumerate(starts or ()):
         weight = _arithmetic.settled(jnp.where(is_sure, weights[i], 0))
-        totals[i] = [h.add_to(start, weight) for h, start in zip(groups[i], arrays, strict=True)]
-    return add_one_by_one(groups, weighs, mask & ~is_sure, factors, Results(estimates, totals))
+        totals[i] = [h.add_to(start, weight) for h, start in zip(subtrees[i], arrays, strict=True)]
+    return add_one_by_one(subtrees, weighs, mask & ~is_sure, factors, Results(estimates, totals))
 
 
 def _total(parts: Sequence[Squares], mask: jax.Array) -> Squares:

@@ -140,7 +140,7 @@ def _flat_program(function: Callable[..., object], *args: jax.Array) -> ClosedJa
     def discard(*args: jax.Array) -> None:
         function(*args)  # It may return anything, such as a model.
 
-    return _jaxpr.inlined(jax.make_jaxpr(discard)(*args), set(_jaxpr.Call))
+    return _jaxpr.inlined(jax.make_jaxpr(discard)(*args), set(_jaxpr.CallKind))
 
 
 def _find_layers(

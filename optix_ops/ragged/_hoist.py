@@ -72,10 +72,10 @@ def hoisted_scan(
     traced, shapes = jax.make_jaxpr(cell, return_shape=True)(*example)
     calls = map(_jaxpr.kind_of_call, _jaxpr.with_inner(traced.eqns))
     # Effects must happen once a step, and JAX cannot batch a `custom_vjp` inside a `custom_jvp`.
-    if traced.effects or _jaxpr.Call.CUSTOM_VJP in calls:
+    if traced.effects or _jaxpr.CallKind.CUSTOM_VJP in calls:
         return jax.lax.scan(functools.partial(step, jax.vmap(cell)), init, xs)
     # The other kinds of call stay whole, since they say how to differentiate.
-    closed = _jaxpr.inlined(traced, {_jaxpr.Call.PLAIN})
+    closed = _jaxpr.inlined(traced, {_jaxpr.CallKind.PLAIN})
     jaxpr = closed.jaxpr
 
     # What depends on neither carry nor row, such as a cast weight, is computed once. The part of it

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from optix_ops._per_example import _arithmetic, _norms
-from optix_ops._per_example._dense import Dense
-from optix_ops._per_example._form import Form, Role
-from optix_ops._per_example._holders import LookedUp
+from optix_ops._per_example import _arithmetic
+from optix_ops._per_example._norms import _squares
+from optix_ops._per_example._norms._dense import Dense
+from optix_ops._per_example._norms._form import Form, Role
+from optix_ops._per_example._norms._holders import LookedUp
 from tests.privacy.reference import normal, wide
 
 UNIT, SPARE, TINY = 2.0**-24, 32, 2.0**-126
@@ -24,7 +25,7 @@ def squares(shape, dense=None, looked_up=None, shared=()):
         dense = dense and Dense(*(x[None, None] for x in dense))
         looked_up = looked_up and LookedUp(*(x[None, None] for x in looked_up), form)
         shared = [(matrix[None], k[None, None]) for matrix, k in shared]
-        return _norms.squares(dense, looked_up, shared, form, _arithmetic.FULL)
+        return _squares.squares(dense, looked_up, shared, form, _arithmetic.FULL)
 
     return [float(x[0]) for x in jax.jit(of)(dense, looked_up, shared)]
 

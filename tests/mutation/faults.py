@@ -11,7 +11,8 @@ PACKAGE = pathlib.Path(__file__).parents[2] / "optix_ops"
 GUARDED = [
     *sorted(PACKAGE.glob("_privacy/**/*.py")),
     *sorted(PACKAGE.glob("_clipping/**/*.py")),
-    *(PACKAGE / f"_per_example/_{x}.py" for x in ("arithmetic", "norms", "sums", "one_by_one")),
+    *(PACKAGE / f"_per_example/_{x}.py" for x in ("arithmetic", "sums")),
+    *(PACKAGE / f"_per_example/_norms/_{x}.py" for x in ("squares", "one_by_one")),
 ]
 
 _OPERATORS = [

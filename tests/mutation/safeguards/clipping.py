@@ -102,7 +102,7 @@ BY_FILE = {
     "_clipping/_microbatches.py": [
         ("an overlap counts once", "cut(mask) & fresh", "cut(mask)", "losses_aux_and_masks")
     ],
-    "_per_example/_isolation.py": [
+    "_per_example/_trace/_isolation.py": [
         (
             "a callback sees one example",
             'inner.params.get("vmap_method") not in _ONE_AT_A_TIME',
@@ -125,7 +125,7 @@ BY_FILE = {
             "a_collective_in_the_loss",
         )
     ],
-    "_per_example/_program.py": [
+    "_per_example/_trace/_program.py": [
         (
             "remat keeps its barrier",
             "if _jaxpr.needs_barrier(eqn):",
@@ -133,7 +133,7 @@ BY_FILE = {
             "a_checkpointed_step_is_still",
         )
     ],
-    "_per_example/_holders.py": [
+    "_per_example/_norms/_holders.py": [
         ("built sums are exact", ', 1, precision="highest"', ", 1", "products_on_a_cpu_ignore"),
         (
             "repeated ids are merged",
@@ -180,7 +180,7 @@ BY_FILE = {
             "no_sum_of_squares_is_longer",
         ),
     ],
-    "_per_example/_norms.py": [
+    "_per_example/_norms/_squares.py": [
         (
             "the margin covers rounding",
             "stop_gradient(for_rounding + for_underflow)",
@@ -250,7 +250,7 @@ BY_FILE = {
             "rows_that_are_masked_or_not_finite",
         ),
     ],
-    "_per_example/_one_by_one.py": [
+    "_per_example/_norms/_one_by_one.py": [
         (
             "an example that is not finite is left out",
             "        is_kept &= is_finite\n",

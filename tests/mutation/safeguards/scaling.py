@@ -1,7 +1,7 @@
 """The safeguards of normalized weights."""
 
 BY_FILE = {
-    "_per_example/_scaling.py": [
+    "_per_example/_rules/_scaling.py": [
         (
             "a weight stays divided by its largest entries",
             "if is_few and not _keeps_in_range(second.value, first.value):",

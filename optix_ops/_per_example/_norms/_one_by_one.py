@@ -16,7 +16,7 @@ import numpy as np
 
 from optix_ops._dtypes import promoted
 from optix_ops._per_example._arithmetic import settled, sum_of_squares
-from optix_ops._per_example._methods import Holder
+from optix_ops._per_example._norms._factored import Holder
 from optix_ops._varying import count_devices, vary_with
 
 # (length, scale) -> scale * weight, for gradients of the norm length * scale. The two are apart
@@ -28,14 +28,14 @@ _LARGEST_SIZE = 2.0**60
 
 
 class Results(NamedTuple):
-    """For each group, its examples' norms, and its holders' sums or an empty list."""
+    """For each subtree, its examples' norms, and its holders' sums or an empty list."""
 
     norms: list[jax.Array]
     totals: list[list[jax.Array]]
 
 
 class _Inputs(NamedTuple):
-    groups: Sequence[Sequence[Holder]]
+    subtrees: Sequence[Sequence[Holder]]
     weighs: Sequence[Weigh]
     is_doubtful: jax.Array  # (devices, examples on each)
     factors: jax.Array | None
@@ -47,7 +47,7 @@ def times(factors: jax.Array | None, weights: jax.Array) -> jax.Array:
 
 
 def add_one_by_one(
-    groups: Sequence[Sequence[Holder]],
+    subtrees: Sequence[Sequence[Holder]],
     weighs: Sequence[Weigh],
     is_doubtful: jax.Array,
     factors: jax.Array | None,
@@ -57,8 +57,8 @@ def add_one_by_one(
     if not len(is_doubtful):
         return results
     # Each device takes one of its own examples at a time, so that no factor has to move.
-    devices = math.gcd(len(is_doubtful), count_devices(groups))
-    inputs = _Inputs(groups, weighs, is_doubtful.reshape(devices, -1), factors)
+    devices = math.gcd(len(is_doubtful), count_devices(subtrees))
+    inputs = _Inputs(subtrees, weighs, is_doubtful.reshape(devices, -1), factors)
     return _add_doubtful(inputs, vary_with(results, inputs))
 
 
@@ -106,7 +106,7 @@ def _add_position(inputs: _Inputs, position: jax.Array, results: Results) -> Res
     is_kept = inputs.is_doubtful[:, position]
     is_here = (inputs.is_doubtful & (jnp.arange(length)[None] == position)).ravel()
     measured, norms = [], []
-    for holders, old in zip(inputs.groups, results.norms, strict=True):
+    for holders, old in zip(inputs.subtrees, results.norms, strict=True):
         explicit = [holder.of_examples(pick).explicit() for holder in holders]
         scale = _scale([x.entries for x in explicit], pick(old))
         scaled = [dataclasses.replace(x, entries=_divided(x.entries, scale)) for x in explicit]

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._dtypes import promoted, widen
-from optix_ops._per_example._products import NoProduct
-from optix_ops._per_example._program import Program, Step, Value
-from optix_ops._per_example._rules import SAME_NUMBERS, is_zero, summands
+from optix_ops._per_example._rules._products import NoProduct
+from optix_ops._per_example._rules._steps import SAME_NUMBERS, is_zero, summands
+from optix_ops._per_example._trace._program import Program, Step, Value
 
 
 class Place(NamedTuple):

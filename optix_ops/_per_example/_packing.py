@@ -13,19 +13,18 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import wide_dtype, widen
-from optix_ops._per_example._blocks import assembled
-from optix_ops._per_example._factored import Factored
-from optix_ops._per_example._form import Form, Role
 from optix_ops._per_example._gradients import Gradients
-from optix_ops._per_example._holders import Built, LookedUp
-from optix_ops._per_example._methods import Holder
+from optix_ops._per_example._norms._factored import Factored, Holder
+from optix_ops._per_example._norms._form import Form, Role
+from optix_ops._per_example._norms._holders import Built, LookedUp
+from optix_ops._per_example._rules._blocks import assembled
 from optix_ops._splitting import split
 
 # Up to this many numbers for an example, copying a block costs less than a kernel of its own.
 _PACKED = 4096
 
 
-class Group:
+class Packing:
     """Leaves that have one norm together. Their `holders` are settled."""
 
     def __init__(self, leaves: Sequence[Gradients]) -> None:

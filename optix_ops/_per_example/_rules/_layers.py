@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._dtypes import widen
-from optix_ops._per_example import _convolution, _ragged_dot
 from optix_ops._per_example._arithmetic import Format, format_of
-from optix_ops._per_example._products import (
+from optix_ops._per_example._rules._products import (
     Axis,
     Factor,
     NoProduct,
@@ -20,7 +19,8 @@ from optix_ops._per_example._products import (
     shape_of,
     size_of,
 )
-from optix_ops._per_example._program import Step, Value
+from optix_ops._per_example._trace import _convolution, _ragged_dot
+from optix_ops._per_example._trace._program import Step, Value
 
 
 def matrix_product(step: Step) -> Product:

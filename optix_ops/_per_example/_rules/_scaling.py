@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import promoted
-from optix_ops._per_example._products import (
+from optix_ops._per_example._rules._products import (
     Axes,
     Factor,
     NoProduct,
@@ -27,7 +27,7 @@ from optix_ops._per_example._products import (
     new_axes,
     one_each,
 )
-from optix_ops._per_example._program import Value
+from optix_ops._per_example._trace._program import Value
 
 # jnp.multiply or jnp.divide
 Scale = Callable[[jax.Array, jax.Array], jax.Array]
@@ -72,26 +72,53 @@ def repeated(operand: Operand, result: Value) -> Product:
 
 
 def scaled(product: Product, by: Operand, scale: Scale) -> Product:
-    """`scale(product, by)`, entry by entry."""
+    """`scale(product, by)`, entry by entry.
+
+    `by` must join one of the product's factors, since the product itself is never built. These are
+    tried in turn, with `a^T d` for a layer's term and `M * k` for a shared one:
+
+        `by` varies along          it comes from                    the result
+        anything, and is `m * c`   a normalized weight              first `m`, and then `c`
+        one factor's axes          a scale for each input or output `a^T (d * by)`, `M * (k * by)`
+        a few more axes than `k`   a second scale of a penalty      `M * (k * by)`
+        the side that `k` lacks    two vectors, with `M` all ones   the outer product `k^T by`
+        both sides, and is shared  a mask, or the weight itself     `(M * by) * k`, or `a^T d * by`
+
+    The last form is of use only under a sum, as `_shortcuts.py` takes it. If `by` varies along both
+    sides and is the example's own, it is as large as the gradient, which is then built.
+    """
     has_same_rank = len(by.value.shape) == len(product.layout)
     if scale is jnp.multiply and has_same_rank and (parts := as_scaled_matrix(by)):
         return scaled(scaled(product, parts.matrix, scale), parts.by, parts.scale)
-    other, left, right = by.factor(product.layout), product.left, product.right
-    if joined := in_one_factor(product, other, scale):
-        return joined
-    needed, everything = set(other.axes), long_axes(product.layout)
-    if not left and needed != set(everything):
-        assert product.matrix is not None
-        if {*needed, *right.axes} != set(everything):
-            return dataclasses.replace(product, right=_entrywise(right, other, scale))
-        if not product.matrix.sources and scale is jnp.multiply:  # An outer product.
-            return Product(right, other, product.layout)
+    other = by.factor(product.layout)
+    return (
+        in_one_factor(product, other, scale)
+        or _in_the_coefficients(product, other, scale)
+        or _in_the_matrix(product, other, by.value, scale)
+    )
+
+
+def _in_the_coefficients(term: Product, other: Factor, scale: Scale) -> Product | None:
+    """`scale(term, other)` for a shared term, if the example's own numbers stay few."""
+    everything = set(long_axes(term.layout))
+    if term.left or set(other.axes) == everything:
+        return None
+    assert term.matrix is not None
+    if {*other.axes, *term.right.axes} != everything:
+        return dataclasses.replace(term, right=_entrywise(term.right, other, scale))
+    is_outer_product = not term.matrix.sources and scale is jnp.multiply
+    return Product(term.right, other, term.layout) if is_outer_product else None
+
+
+def _in_the_matrix(product: Product, other: Factor, like: Value, scale: Scale) -> Product:
+    """`scale(product, other)`, with `other` in the matrix that all examples share."""
     if other.is_own:
         raise NoProduct("each example scales it entry by entry")
     if product.matrix and product.matrix.sources:
         return dataclasses.replace(product, matrix=_entrywise(product.matrix, other, scale))
-    if scale is not jnp.multiply or needed != set(everything):
-        other = _entrywise(Factor.ones(everything, by.value), other, scale)
+    everything = long_axes(product.layout)
+    if scale is not jnp.multiply or set(other.axes) != set(everything):
+        other = _entrywise(Factor.ones(everything, like), other, scale)
     return dataclasses.replace(product, matrix=other)
 
 

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 
 from optix_ops._dtypes import widen
 from optix_ops._per_example._arithmetic import FULL, Format, sum_over
-from optix_ops._per_example._program import Loop, Value
+from optix_ops._per_example._trace._program import Loop, Value
 
 
 class NoProduct(Exception):

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 
 from optix_ops._dtypes import wide_dtype
 from optix_ops._per_example._arithmetic import Format, format_of, settled, settled_matrix
-from optix_ops._per_example._dense import through_matrix
-from optix_ops._per_example._form import Role
-from optix_ops._per_example._program import Program, Step, Value
-from optix_ops._per_example._scaling import Operand, ScaledMatrix, as_scaled_matrix
-from optix_ops._per_example._terms import Passage
+from optix_ops._per_example._norms._dense import through_matrix
+from optix_ops._per_example._norms._form import Role
+from optix_ops._per_example._rules._scaling import Operand, ScaledMatrix, as_scaled_matrix
+from optix_ops._per_example._rules._terms import Passage
+from optix_ops._per_example._trace._program import Program, Step, Value
 
 
 def reuse_products(

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 
 from optix_ops._dtypes import wide_dtype
 from optix_ops._per_example._arithmetic import settled, settled_matrix
-from optix_ops._per_example._factored import Factored
-from optix_ops._per_example._form import Arranged, Role
-from optix_ops._per_example._methods import SMALL, is_worth_keeping
-from optix_ops._per_example._products import NoProduct, Product, long_axes
-from optix_ops._per_example._program import Program, Step, Value
-from optix_ops._per_example._rules import products
-from optix_ops._per_example._terms import Arrays, Passage, Terms, passages_of
+from optix_ops._per_example._norms._factored import Factored
+from optix_ops._per_example._norms._form import Role
+from optix_ops._per_example._rules._arranged import Arranged
+from optix_ops._per_example._rules._methods import SMALL, is_worth_keeping
+from optix_ops._per_example._rules._products import NoProduct, Product, long_axes
+from optix_ops._per_example._rules._steps import products
+from optix_ops._per_example._rules._terms import Arrays, BlockTerms, Passage, passages_of
+from optix_ops._per_example._trace._program import Program, Step, Value
 
 Compute = Callable[[Arrays], jax.Array]
 
@@ -54,7 +55,7 @@ def _rewrite(step: Step, found: Sequence[Product]) -> None:
     layers = [dataclasses.replace(p, matrix=None) for p in found if p.left]
     if not all(p.right.is_own and p.left and (p.left.is_own or p.left.one_hot) for p in layers):
         raise NoProduct("it is an activation's cotangent, and no weight's")
-    if layers and not is_worth_keeping(Terms(layers)):
+    if layers and not is_worth_keeping(BlockTerms(layers)):
         raise NoProduct("it is built anyway")
     if not layers and not any(p.matrix and p.matrix.sources for p in found):
         raise NoProduct("it is only broadcast")
@@ -86,7 +87,7 @@ def _of_shared_term(term: Product, summed: set[int]) -> Compute:
 
 def _of_layer(product: Product, summed: set[int]) -> Compute:
     bare = dataclasses.replace(product, matrix=None)
-    terms, arranged = Terms([bare]), Arranged.of(bare)
+    terms, arranged = BlockTerms([bare]), Arranged.of(bare)
     side = arranged.side_within(summed)
     if side is None:
         raise NoProduct("the sum covers neither factor")

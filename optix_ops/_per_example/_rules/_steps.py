@@ -14,11 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optix_ops._per_example import _layers, _scaling
-from optix_ops._per_example._absorbing import absorbed
-from optix_ops._per_example._products import Axis, Factor, NoProduct, Product, long_axes, size_of
-from optix_ops._per_example._program import Loop, Step, Value
-from optix_ops._per_example._scaling import Operand
+from optix_ops._per_example._rules import _layers, _scaling
+from optix_ops._per_example._rules._absorbing import absorbed
+from optix_ops._per_example._rules._products import (
+    Axis,
+    Factor,
+    NoProduct,
+    Product,
+    long_axes,
+    size_of,
+)
+from optix_ops._per_example._rules._scaling import Operand
+from optix_ops._per_example._trace._program import Loop, Step, Value
 
 Rule = Callable[[Step, Value], list[Product]]
 _RULES: dict[str, Rule] = {}

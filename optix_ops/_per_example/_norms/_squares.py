@@ -30,9 +30,9 @@ from optix_ops._per_example._arithmetic import (
     sum_of_squares,
     sum_over,
 )
-from optix_ops._per_example._dense import Dense
-from optix_ops._per_example._form import Form, Role
-from optix_ops._per_example._holders import LookedUp, Squares
+from optix_ops._per_example._norms._dense import Dense
+from optix_ops._per_example._norms._form import Form, Role
+from optix_ops._per_example._norms._holders import LookedUp, Squares
 
 # Single multiplications and additions, of which no piece has nearly as many.
 _SPARE_ROUNDINGS = 32
@@ -108,9 +108,15 @@ def _explicit_square(looked_up: LookedUp | None, shared: Sequence[_Shared], form
 
 
 def _dense_square(dense: Dense, format: Format, *, is_alone: bool) -> tuple[_Piece, _Rows]:
-    """Every partial sum of a Gram matrix is below the whole in the semidefinite order, and so in
-    Frobenius norm. Each rounding therefore moves the result by at most the unit roundoff times the
-    product of the two Frobenius norms.
+    """`|left^T right|^2`, and the squared lengths of the rows, which the cross terms need.
+
+    With the Gram matrices `A = left left^T` and `D = right right^T`, that is `sum(A * D)`. The rows
+    `left = (1), (2)` and `right = (3), (-1)` have the gradient 1, and give 9 - 6 - 6 + 4. A single
+    row needs only its two lengths, and cannot cancel unless other terms are beside it.
+
+    The error: every partial sum of a Gram matrix is below the whole in the semidefinite order, and
+    so in Frobenius norm. Each rounding therefore moves the result by at most the unit roundoff
+    times the product of the two Frobenius norms.
     """
     rows = dense.left.shape[2]
     widths = sum(_gram_roundings(x.shape[3]) for x in dense[:2])

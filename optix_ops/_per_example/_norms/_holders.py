@@ -19,7 +19,7 @@ import numpy as np
 
 from optix_ops._dtypes import widen
 from optix_ops._per_example._arithmetic import FULL, Format, settled, sum_of_squares, unmarked
-from optix_ops._per_example._form import Form, Role
+from optix_ops._per_example._norms._form import Form, Role
 
 # Up to this many ids, comparing each with each is faster than sorting them.
 _FEW_IDS = 256

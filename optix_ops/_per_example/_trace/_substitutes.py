@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn
 from numpy.typing import ArrayLike
 
 from optix_ops._jaxpr import bind
-from optix_ops._per_example import _convolution, _ragged_dot
 from optix_ops._per_example._arithmetic import sum_over
-from optix_ops._per_example._isolation import sees_the_batch
+from optix_ops._per_example._trace import _convolution, _ragged_dot
+from optix_ops._per_example._trace._isolation import sees_the_batch
 
 # Our gradient of max pooling has a few steps for each entry of the window: up to 3 x 3, then.
 _LARGEST_WINDOW = 9

@@ -2,7 +2,7 @@
 
     g  =  left^T right  +  rows added to a table  +  sum_j matrix_j * coefficients_j
 
-Shapes are (examples, groups, ...). `_norms.py` has the norm of such a sum.
+Shapes are (examples, groups, ...). `_squares.py` has the norm of such a sum.
 """
 
 import dataclasses
@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import widen
-from optix_ops._per_example import _arithmetic, _norms
+from optix_ops._per_example import _arithmetic
 from optix_ops._per_example._arithmetic import FULL, Format, settled, settled_matrix, unmarked
-from optix_ops._per_example._dense import Dense
-from optix_ops._per_example._form import Form
-from optix_ops._per_example._holders import Built, LookedUp, Squares, weighted
+from optix_ops._per_example._norms import _squares
+from optix_ops._per_example._norms._dense import Dense
+from optix_ops._per_example._norms._form import Form
+from optix_ops._per_example._norms._holders import Built, LookedUp, Squares, weighted
 
 
 @jax.tree_util.register_dataclass
@@ -56,7 +57,7 @@ class Factored:
     @jax.jit
     def squares(self) -> Squares:
         shared = list(zip(self.matrices, self.coefficients, strict=True))
-        return _norms.squares(self.dense, self.looked_up, shared, self.form, self.format)
+        return _squares.squares(self.dense, self.looked_up, shared, self.form, self.format)
 
     @jax.jit
     def add_to(self, total: jax.Array | None, weights: jax.Array) -> jax.Array:
@@ -108,6 +109,9 @@ class Factored:
         total = self.looked_up.added_to(total) if self.looked_up else total
         assert total is not None
         return total
+
+
+Holder = Built | LookedUp | Factored
 
 
 def _is_float(x: jax.Array) -> bool:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import widen
-from optix_ops._per_example import _arithmetic, _ragged_dot
+from optix_ops._per_example import _arithmetic
 from optix_ops._per_example._arithmetic import Format
-from optix_ops._per_example._form import Form, Role
+from optix_ops._per_example._norms._form import Form, Role
+from optix_ops._per_example._trace import _ragged_dot
 
 
 class Dense(NamedTuple):

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import promoted
-from optix_ops._per_example._products import (
+from optix_ops._per_example._rules._products import (
     Axes,
     Factor,
     NoProduct,
@@ -22,7 +22,7 @@ from optix_ops._per_example._products import (
     new_axes,
     one_each,
 )
-from optix_ops._per_example._program import Step
+from optix_ops._per_example._trace._program import Step
 
 
 def absorbed(step: Step, side: int, inner: Product) -> Product:

@@ -20,10 +20,10 @@ import jax
 from jax.extend import core
 
 from optix_ops import _jaxpr
-from optix_ops._per_example._substitutes import replay
+from optix_ops._per_example._trace._substitutes import replay
 
 # A call with a rule for its derivative stays whole, in case a clipped sum is itself differentiated.
-_OPENED = (_jaxpr.Call.PLAIN, _jaxpr.Call.REMAT)
+_OPENED = (_jaxpr.CallKind.PLAIN, _jaxpr.CallKind.REMAT)
 
 # A JAX abstract value or a `jax.ShapeDtypeStruct`. JAX's own annotations promise it no shape.
 ArrayType = Any

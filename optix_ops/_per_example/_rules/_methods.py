@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from optix_ops._dtypes import wide_dtype
-from optix_ops._per_example._factored import Factored
-from optix_ops._per_example._form import Role
-from optix_ops._per_example._holders import Built, LookedUp
-from optix_ops._per_example._products import NoProduct
-from optix_ops._per_example._program import Value
-from optix_ops._per_example._rules import products
-from optix_ops._per_example._terms import Arrays, Passage, Terms
+from optix_ops._per_example._norms._factored import Factored, Holder
+from optix_ops._per_example._norms._form import Role
+from optix_ops._per_example._norms._holders import Built
+from optix_ops._per_example._rules._products import NoProduct
+from optix_ops._per_example._rules._steps import products
+from optix_ops._per_example._rules._terms import Arrays, BlockTerms, Passage
+from optix_ops._per_example._trace._program import Value
 
 # Below this many entries, factors save less than it costs to handle two arrays for one.
 SMALL = 512
@@ -22,8 +22,6 @@ SMALL = 512
 _SMALL_VECTOR = 1 << 16
 # Writing an entry and reading it back costs about as much as this many multiply-adds.
 _MEMORY_COST = 64
-
-Holder = Built | LookedUp | Factored
 
 
 class Choice(NamedTuple):
@@ -40,7 +38,7 @@ class Method:
     """`terms` is there if the block is computed from them, as factors or multiplied out."""
 
     value: Value
-    terms: Terms | None
+    terms: BlockTerms | None
     choice: Choice
 
     @property
@@ -78,7 +76,7 @@ def choose(value: Value) -> Method:
         found = products(value)
         if not found:
             raise NoProduct("it is zero")
-        terms = Terms(found)
+        terms = BlockTerms(found)
     except NoProduct as reason:
         why = "small" if is_small else str(reason)
         return Method(value, None, Choice(False, why, size * itemsize, forced=not is_small))
@@ -93,7 +91,7 @@ def choose(value: Value) -> Method:
     return Method(value, terms, Choice(False, why, (size + terms.entries) * itemsize))
 
 
-def is_worth_keeping(terms: Terms) -> bool:
+def is_worth_keeping(terms: BlockTerms) -> bool:
     """Whether factors take less time than building, and their Gram matrices no more memory.
 
     Costs are multiply-adds for one example and group. A 512 x 512 weight with 64 rows costs 29
@@ -111,7 +109,7 @@ def is_worth_keeping(terms: Terms) -> bool:
     return size >= SMALL and is_smaller and has_room and factored_cost <= built_cost
 
 
-def _described(terms: Terms) -> str:
+def _described(terms: BlockTerms) -> str:
     groups, experts, left, right = map(terms.form.size, Role)
     rows = terms.rows + terms.look_ups
     sources = [f"{rows} row{'s' * (rows > 1)}"] * (rows > 0)

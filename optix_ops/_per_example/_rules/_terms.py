@@ -22,12 +22,13 @@ import numpy as np
 
 from optix_ops._dtypes import promoted
 from optix_ops._per_example._arithmetic import FULL, Format
-from optix_ops._per_example._dense import Dense
-from optix_ops._per_example._factored import Factored
-from optix_ops._per_example._form import Arranged, Role
-from optix_ops._per_example._holders import LookedUp
-from optix_ops._per_example._products import Factor, NoProduct, Product, long_axes, size_of
-from optix_ops._per_example._program import Value
+from optix_ops._per_example._norms._dense import Dense
+from optix_ops._per_example._norms._factored import Factored
+from optix_ops._per_example._norms._form import Role
+from optix_ops._per_example._norms._holders import LookedUp
+from optix_ops._per_example._rules._arranged import Arranged
+from optix_ops._per_example._rules._products import Factor, NoProduct, Product, long_axes, size_of
+from optix_ops._per_example._trace._program import Value
 
 Arrays = Mapping[Value, jax.Array]
 
@@ -52,7 +53,7 @@ def passages_of(product: Product, matrices: Sequence[Value]) -> set[Passage]:
     return {Passage(side.sources[0], matrix) for side in sides for matrix in matrices}
 
 
-class Terms:
+class BlockTerms:
     """The products of one block, sorted into its three kinds of term."""
 
     def __init__(self, products: Sequence[Product]) -> None:
