@@ -1,7 +1,7 @@
 """The sizes that `pack` chooses: coarse enough to compile rarely, fine enough to waste little.
 
 Every size is part of a batch's signature. A *room* is the length of an array, and costs work. A
-*limit* bounds a segment, and costs only lanes: `scan` runs about `room / limit` of them.
+*limit* bounds a segment, and costs time: `scan` takes that many steps, in `room / limit` lanes.
 
 Sizes are rounded up on a ladder: some rungs, times a power of two. (2, 3) gives 8, 12, 16, 24, 32
 and so on. The numbers below are a trade, checked on the streams of `tests/ragged/test_pack.py`:
@@ -27,6 +27,8 @@ _SMALLEST = 8
 _COARSE, _MEDIUM, _FINE = (1,), (2, 3), (8, 9, 11, 13)
 # A total varies as one over the root of its terms. From this many, it stays on a few finer rungs.
 _MANY_DOCUMENTS = 32
+# With fewer lanes the steps count for more than the rows, which then get three rungs for four.
+_MANY_LANES, _FEW_LANES = 12, (8, 10, 13)
 # Lengths are nearly equal if this many of them fill this share of a padded batch. Fewer could by
 # luck, and would then give a stream of ordinary batches a signature more.
 _TOO_MANY_FOR_LUCK, _NEARLY_FULL = 8, 0.9
@@ -50,14 +52,16 @@ def rounded_sizes(shards: Shards) -> Sizes:
     """Sizes that hold this batch, and many like it.
 
     64 sequences with 2155 rows, of which the longest has 118, get a room of 9 * 256 = 2304 from the
-    fine ladder. Their limit is 256, the next power of four. So `scan` runs 9 lanes of 256 steps.
+    fine ladder. Their limit is 128, the next power of two. So `scan` runs 18 lanes of 128 steps.
     """
     documents, totals = len(shards[0][0]), _totals(shards)
     spans = _spans(shards)
     if len(totals) > 1 and not all(map(_are_nearly_equal, spans[0])):
         return _nested_sizes(documents, totals, spans)
     limits = tuple(tuple(map(_limit, level)) for level in spans)
-    ladder = _FINE if documents >= _MANY_DOCUMENTS else _MEDIUM
+    ladder: Sequence[int] = _MEDIUM
+    if documents >= _MANY_DOCUMENTS:
+        ladder = _FINE if totals[0] >= _MANY_LANES * limits[0][0] else _FEW_LANES
     rooms = [
         min(_round_up(max(_SMALLEST, total), ladder), documents * limit)
         for total, limit in zip(totals, limits[0], strict=True)
@@ -158,10 +162,8 @@ def _limit(spans: np.ndarray) -> int:
         # The shape of a padded batch. Exactly equal lengths tend to be windows of a fixed size,
         # which repeats, so finer rungs cost them no more compiling.
         return _round_up(longest, _EQUAL if spans.min() == longest else _NEARLY_EQUAL)
-    # The longest of a batch varies widely, so take a power of four if that leaves four lanes.
-    longest = max(_SMALLEST, longest)
-    loose = _round_up(longest, _COARSE, base=4)
-    return loose if spans.sum() >= 4 * loose else _round_up(longest, _COARSE)
+    # Each step is serial, so a coarser limit would cost an accelerator its whole advantage.
+    return _round_up(max(_SMALLEST, longest), _COARSE)
 
 
 def _round_up(size: int, ladder: Sequence[int], base: int = 2) -> int:

@@ -1,3 +1,5 @@
+import re
+
 import chex
 import jax
 import numpy as np
@@ -65,6 +67,13 @@ def test_a_stream_of_batches_compiles_few_times_and_wastes_little(mean, sigma):
     batches = [[np.zeros(n, np.int32) for n in row] for row in lengths]
     assert count_compiles(batches) <= 8
     assert sum(len(ox.ragged.pack(batch).values) for batch in batches) < 1.12 * lengths.sum()
+
+
+@pytest.mark.parametrize(("longest", "steps"), [(118, 128), (30, 32), (400, 512)])
+def test_a_scan_takes_about_as_many_steps_as_the_longest_sequence(longest, steps):
+    xs = ox.ragged.pack([np.zeros(longest, "f")] + [np.zeros(longest // 4, "f")] * 63)
+    program = jax.make_jaxpr(lambda xs: ox.ragged.scan(lambda a, x: (a + x, a), 0.0, xs))(xs)
+    assert set(re.findall(r"length=(\d+)", str(program))) == {str(steps)}
 
 
 def nested_stream(documents, pieces, rows):
