@@ -11,7 +11,8 @@ If a leaf is divided among the devices along `axes`, they exchange only counts, 
 own share of the answer.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -123,9 +124,12 @@ def _largest(
         by_place = jnp.asarray(_PLACES_WITHOUT_BIT)[bit]
         return jnp.where(bit < len(_PLACES_WITHOUT_BIT), by_place, all_or_none)
 
-    def narrow(search: _Search) -> _Search:
+    def have_any_bit(bit: jax.Array) -> jax.Array:
+        return lax.cond(bit >= position_bits, have_value_bit, lack_position_bit, bit)
+
+    def narrow(have: Callable[[jax.Array], jax.Array], search: _Search) -> _Search:
         bit, missing, chosen, candidates = search
-        high = candidates & lax.cond(bit >= position_bits, have_value_bit, lack_position_bit, bit)
+        high = candidates & have(bit)
         in_row = _count(high).sum(axis=1, dtype=jnp.int32)
         in_group = jax.ops.segment_sum(in_row, group_of_row, len(missing), indices_are_sorted=True)
         in_group = lax.psum(in_group, axes)
@@ -134,12 +138,21 @@ def _largest(
         candidates = jnp.where(fits[group_of_row, None], candidates ^ high, high)
         return _Search(bit - 1, missing - jnp.where(fits, in_group, 0), chosen | taken, candidates)
 
-    top_bit = jnp.int32(jnp.iinfo(rows.dtype).bits - 2 + position_bits)  # The one after the sign.
-    nobody = jnp.zeros(shape, jnp.uint32)
-    _, missing, chosen, candidates = lax.while_loop(
-        lambda search: (search.bit >= 0) & search.missing.any(),
-        narrow,
+    def until_done(start: _Search) -> _Search:
+        step = functools.partial(narrow, have_any_bit)
+        return lax.while_loop(lambda x: (x.bit >= 0) & x.missing.any(), step, start)
+
+    def through_all_bits(start: _Search) -> _Search:
+        """An accelerator would wait for its host at each branch, and at each test for the end."""
+        by_value = lax.fori_loop(0, value_bits, lambda _, x: narrow(have_value_bit, x), start)
+        return lax.fori_loop(0, position_bits, lambda _, x: narrow(lack_position_bit, x), by_value)
+
+    value_bits, nobody = jnp.iinfo(rows.dtype).bits - 1, jnp.zeros(shape, jnp.uint32)  # No sign.
+    top_bit = jnp.int32(value_bits + position_bits - 1)
+    _, missing, chosen, candidates = lax.platform_dependent(
         _Search(top_bit, jnp.asarray(k, jnp.int32), nobody, ~nobody),
+        cpu=until_done,
+        default=through_all_bits,
     )
     # Keys differ, so a group that still misses an entry has exactly one candidate left.
     return jnp.where(missing[group_of_row, None] > 0, chosen | candidates, chosen).ravel()

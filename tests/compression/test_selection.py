@@ -1,4 +1,5 @@
 import functools
+import re
 
 import hypothesis
 import hypothesis.strategies as st
@@ -68,3 +69,13 @@ def test_few_and_many_leaves_come_back_from_the_buffer(count):
     values, signs = round_trip(leaves)
     assert [x.tolist() for x in values] == [x.tolist() for x in leaves]
     assert [x.tolist() for x in signs] == [(x > 0).tolist() for x in leaves]
+
+
+def test_an_accelerator_has_no_loop_of_unknown_length_and_chooses_the_same(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
+    k = 39, 1, 40, 111
+    choose = jax.jit(lambda buffer: largest_positions(buffer, LAYOUT, k))
+    for fill in FILLS:
+        buffer, answer = buffer_and_answer([fill] * 4, 0, k)
+        np.testing.assert_array_equal(choose(buffer), answer)
+    assert not re.search(r"\b(while|cond)\[", str(choose.trace(buffer).jaxpr))
