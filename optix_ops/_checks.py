@@ -19,6 +19,11 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_compiling() -> bool:
+    """Whether this runs under `jit`, where even an operation on no input gives a tracer."""
+    return is_traced(jax.lax.iota("uint32", 1))
+
+
 def check_number(
     function: str,
     name: str,

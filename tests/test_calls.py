@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 import optix_ops as ox
 from optix_ops import _jaxpr
-from optix_ops._jaxpr import Call
+from optix_ops._jaxpr import CallKind
 from tests.privacy.reference import assert_close, check_against_loop, normal, wide
 
 FLAGS = [f for f in ("jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3") if f in jax.config.values]
@@ -64,13 +64,13 @@ def nested(f):
 
 
 KINDS = {
-    jax.jit: Call.PLAIN,
-    jax.checkpoint: Call.REMAT,
-    named: Call.REMAT,
-    with_custom_jvp: Call.CUSTOM_JVP,
-    with_custom_vjp: Call.CUSTOM_VJP,
-    mapped: Call.CUSTOM_VJP,
-    nested: Call.REMAT,
+    jax.jit: CallKind.PLAIN,
+    jax.checkpoint: CallKind.REMAT,
+    named: CallKind.REMAT,
+    with_custom_jvp: CallKind.CUSTOM_JVP,
+    with_custom_vjp: CallKind.CUSTOM_VJP,
+    mapped: CallKind.CUSTOM_VJP,
+    nested: CallKind.REMAT,
 }
 
 
@@ -84,7 +84,7 @@ def test_a_call_is_known_walked_and_opened(call):
     program = jax.make_jaxpr(call(lambda x: lax.sin(x)))(x)
     assert set(map(_jaxpr.kind_of_call, program.eqns)) - {None} == {KINDS[call]}
     assert "sin" in [eqn.primitive.name for eqn in _jaxpr.with_inner(program.eqns)]
-    flat = _jaxpr.inlined(program, set(Call))
+    flat = _jaxpr.inlined(program, set(CallKind))
     assert not any(map(_jaxpr.kind_of_call, flat.eqns))
     np.testing.assert_allclose(_jaxpr.evaluate(flat.jaxpr, flat.consts, [x])[0], np.sin(x), 1e-6)
 

@@ -12,7 +12,7 @@ from optix_ops._checks import check_function, is_traced, leaf_name
 from optix_ops._clipping._draws import OwnDraws, numbered, repeated
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._private import Private, conceal
-from optix_ops._clipping._rows import Rows, computed_once
+from optix_ops._clipping._rows import Rows, Sampling, computed_once
 from optix_ops._clipping._stacks import map_examples, with_raggeds
 from optix_ops._trees import PyTree
 
@@ -47,7 +47,7 @@ class Batch:
 
     @property
     def data(self) -> PyTree:
-        """The sampled rows and then the padding: the data's structure, with `Private` arrays.
+        """The sampled rows and the padding, which `mask` tells apart, as `Private` arrays.
 
         In place of a `Ragged` it has `values` and `lengths` with one document in each row. The loss
         and `map` get a `Ragged` again.
@@ -101,22 +101,22 @@ class Batch:
         shapes = jax.tree.map(lambda x: getattr(x, "shape", None), self._rows.data)
         return f"Batch(data of the shapes {shapes})"
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, PyTree]], int]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, PyTree]], Sampling]:
         names = "data", "mask", "identity", "share"
         children = [(jax.tree_util.GetAttrKey(name), getattr(self._rows, name)) for name in names]
-        return children, self._rows.data_set_rows
+        return children, self._rows.sampling
 
     @classmethod
-    def tree_unflatten(cls, data_set_rows: int, children: Iterable[PyTree]) -> Self:
+    def tree_unflatten(cls, sampling: Sampling, children: Iterable[PyTree]) -> Self:
         self = object.__new__(cls)
         data, mask, identity, share = children
-        self._rows = Rows(data, mask, identity, share, data_set_rows)
+        self._rows = Rows(data, mask, identity, share, sampling)
         return self
 
 
 def batch_of(rows: Rows) -> Batch:
     children = rows.data, rows.mask, rows.identity, rows.share
-    return Batch.tree_unflatten(rows.data_set_rows, children)
+    return Batch.tree_unflatten(rows.sampling, children)
 
 
 def rows_of(function: str, batch: Batch) -> Rows:

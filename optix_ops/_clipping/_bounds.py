@@ -23,6 +23,9 @@ T = TypeVar("T")
 _AUTOMATIC_STABILITY = 0.01
 # Clipping aims a few roundings below the bound, so that rounding does not carry it above.
 _SLACK = 1 + 2.0**-21
+# An accelerator's square root may be off by 2^-23 and its quotient by 2^-22 (NVIDIA's PTX manual,
+# `sqrt.approx` and `div.full`). A weight goes through one root and at most two quotients.
+_APPROXIMATION = 1 + 2.0**-19
 # float32 ends near 1e-38 and 1e38, so these leave room for a batch size and a noise multiplier.
 _LEAST_BOUND, _LARGEST_BOUND = 1e-30, 1e30
 # How far two totals of the same Python numbers may differ, with much room to spare.
@@ -108,10 +111,15 @@ def clipped_sums(
 
 def _clip(bound: jax.Array, length: jax.Array, scale: jax.Array) -> jax.Array:
     """`scale * min(1, bound / norm)`, where `norm = scale * length`."""
-    bound = bound.astype(length.dtype)
+    bound, length = bound.astype(length.dtype), _at_least(length)
     return jnp.where(scale * length <= bound, scale, bound / (length * _SLACK))
 
 
 def _normalize(bound: jax.Array, length: jax.Array, scale: jax.Array) -> jax.Array:
     """`scale * bound / (norm + 0.01)`, where `norm = scale * length`."""
-    return bound.astype(length.dtype) / (length * _SLACK + _AUTOMATIC_STABILITY / scale)
+    return bound.astype(length.dtype) / (_at_least(length) * _SLACK + _AUTOMATIC_STABILITY / scale)
+
+
+def _at_least(length: jax.Array) -> jax.Array:
+    """`length`, raised by what approximate arithmetic can take off it or add to its weight."""
+    return jax.lax.platform_dependent(length, cpu=lambda x: x, default=lambda x: x * _APPROXIMATION)

@@ -59,6 +59,8 @@ class Call:
       apply: the user's loss, as a function of the shared arrays, a batch and its key.
       fixed_parameters: how many of the first `shared.constants` belong to the parameters.
       data_set_rows: for a `Batch`, how many rows the whole data set has.
+      real_share: the share of the rows that are real, on average over the steps.
+      are_all_real: whether there is no `Batch` and no `mask=`, so that no row can be padding.
       frozen: the arrays that `wrt=` leaves without a gradient.
       keys: the positions in `shared.constants` of the keys that each example folds.
       fetch: while the examples are documents that lie outside their rows, what brings them in.
@@ -73,6 +75,8 @@ class Call:
     apply: Apply
     fixed_parameters: int
     data_set_rows: int | None
+    real_share: float
+    are_all_real: bool
     frozen: tuple[FrozenLeaf, ...]
     keys: Sequence[int] = ()
     fetch: _stacks.Fetch | None = None
@@ -97,26 +101,27 @@ class Call:
             raise TypeError(
                 f"{function}: key must be a JAX key, such as jax.random.key(0), got {key!r}."
             )
+        are_all_real = mask is None and not isinstance(batch, Batch)
         if isinstance(batch, Batch):
             rows = rows_of(function, batch)
             examples, mask = Examples(rows.data, rows.identity), rows.mask
             if rows.mask.ndim == 2:
                 examples, mask = examples._replace(rows=rows.mask), rows.mask.any(1)
-            message, data_set_rows = message_of(batch), rows.data_set_rows
+            message, (data_set_rows, real_share) = message_of(batch), rows.sampling
             kwargs = kwargs if key is None else {**kwargs, "key": key}
         else:
             size = count_examples(function, batch)
             data = _stacks.with_stacks(function, batch)
             examples = Examples(data, key=None if key is None else jax.random.split(key, size))
-            mask, message, data_set_rows = parse_mask(function, mask, size), None, None
+            mask, message = parse_mask(function, mask, size), None
+            data_set_rows, real_share = None, 1.0
         check_has_weights(function, params.trained)
         shared, apply = _on_arrays(loss_fn, params, args, kwargs)
         weights, examples = take(params.trained, is_weight)[0], jax.tree.map(jnp.asarray, examples)
         fixed = sum(map(is_array, jax.tree.leaves(model))) - len(shared.weights)
         mask = jnp.asarray(mask)
-        call = cls(
-            weights, shared, examples, mask, message, apply, fixed, data_set_rows, params.frozen
-        )
+        facts = fixed, data_set_rows, real_share, are_all_real, params.frozen
+        call = cls(weights, shared, examples, mask, message, apply, *facts)
         return call if message is None else dataclasses.replace(call, keys=call._find_keys())
 
     def loss_of(self, shared: Shared, example: Examples, copies: int = 1) -> PyTree:

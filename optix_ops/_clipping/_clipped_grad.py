@@ -82,7 +82,8 @@ def clipped_grad(
         is a prefix of `params`, which clips each subtree by itself.
       has_aux: whether `loss_fn` returns `(loss, aux)`. Then `fn` returns `(grads, aux)`, with
         `aux` stacked over the examples, and zero for masked rows. It has no noise.
-      microbatch_size: how many examples to work on at once. It need not divide the batch.
+      microbatch_size: how many examples to work on at once. It need not divide the batch. By
+        default a `Batch` is cut so that little of its padding is computed.
       automatic: scale every gradient to `clip_norm * g / (|g| + 0.01)` instead (Bu et al.,
         "Automatic Clipping", NeurIPS 2023), which leaves no bound to tune.
       check_loss: refuse a loss that mixes its examples, as BatchNorm or a contrastive loss does,
@@ -191,7 +192,7 @@ class ClippedGrad:
             onto: Sums | None,
             factors: jax.Array | None,
         ) -> tuple[jax.Array | None, Sums]:
-            self._warn_of_built_leaves(call, gradients)
+            self._warn_of_built_leaves(call, gradients, len(mask))
             bounds, automatic = self._bounds_at(adapted).values, self._automatic
             norms, sums = clipped_sums(
                 gradients, bounds, group_sizes, mask, automatic, onto, factors
@@ -272,14 +273,14 @@ class ClippedGrad:
     ) -> Explanation:
         """Which way each leaf goes, why, and its memory. Print the result. Nothing is computed."""
         call = self._parse(params, batch, args, kwargs, None, key)
-        seen: list[Gradients] = []
+        pieces: list[Explanation] = []
 
-        def look(gradients: Sequence[Gradients], *_: object) -> tuple[None, Sums]:
-            seen[:] = gradients
+        def look(gradients: Sequence[Gradients], mask: jax.Array, *_: object) -> tuple[None, Sums]:
+            pieces.append(Explanation.of(_paths(call), gradients, len(mask)))
             return None, []
 
         jax.eval_shape(lambda: self._over_examples.run(call, look, has_sums=False))
-        return Explanation.of(_paths(call), seen, self._over_examples.at_once(call))
+        return pieces[-1]  # That of the largest documents or people.
 
     def _readings(
         self, call: Call, losses: jax.Array, aux: PyTree, norms: jax.Array
@@ -294,8 +295,9 @@ class ClippedGrad:
     def _bounds_at(self, adapted: jax.Array | None) -> Bounds:
         return self._bounds if adapted is None else self._bounds.scaled_to(adapted)
 
-    def _warn_of_built_leaves(self, call: Call, gradients: Sequence[Gradients]) -> None:
-        examples = self._over_examples.at_once(call)
+    def _warn_of_built_leaves(
+        self, call: Call, gradients: Sequence[Gradients], examples: int
+    ) -> None:
         complaint = complaint_of_built_leaves(_paths(call), gradients, examples)
         if complaint and not self._complaints:
             self._complaints.append(complaint)

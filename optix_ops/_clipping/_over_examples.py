@@ -11,18 +11,20 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
+from optix_ops._checks import is_compiling
 from optix_ops._clipping import _people, _stacks
 from optix_ops._clipping._call import Call, Examples, Shared
 from optix_ops._clipping._draws import OwnDraws
 from optix_ops._clipping._loose_draws import loose_draws
 from optix_ops._clipping._loss_check import check_loss
 from optix_ops._clipping._meshes import with_auto_axes
-from optix_ops._clipping._microbatches import Sums, in_microbatches, zero_where_not
+from optix_ops._clipping._microbatches import Sums, count_shards, in_microbatches, zero_where_not
 from optix_ops._clipping._padding_check import check_padding
+from optix_ops._clipping._piece_size import fastest_size
 from optix_ops._clipping._too_long import check_positions, holds_text, within_the_model
 from optix_ops._clipping._weights import Weighting
 from optix_ops._jaxpr import Traced
-from optix_ops._per_example import Gradients, OfExample, per_example
+from optix_ops._per_example import Gradients, OfExample, PerExample
 from optix_ops._trees import PyTree, is_array
 from optix_ops._varying import vary_with
 
@@ -56,7 +58,7 @@ class OverExamples:
         """Hands the examples' gradients to `reduce`, a piece of the batch at a time.
 
         The steps, from the outside in: `with_auto_axes` takes the batch off an explicit mesh,
-        `_on_batch` makes it local and checks the loss, `_in_pieces` cuts it, and `_on_piece`
+        `_on_batch` makes it local and checks the loss, `_in_pieces` cuts it, and `_reduced`
         differentiates. If `reduce` needs arrays of its own, make it a `jax.tree_util.Partial`.
         """
         sums_like = call.shared.weights if has_sums else []
@@ -87,15 +89,28 @@ class OverExamples:
         return results
 
     def _in_pieces(self, call: Call, reduce: Reduce, sums_like: Sums) -> tuple[PyTree, Sums]:
-        """Takes documents by their sizes, and people without their padding."""
+        """Cuts the batch so that little of its padding is computed, and in one of three ways."""
         examples, mask = call.examples, call.mask
-        if _stacks.find_stack(examples):
+        if _stacks.find_stack(examples):  # Documents go by their sizes.
             at_size = functools.partial(self._at_size, call, reduce)
             at_most = functools.partial(self._documents_at_once, call)
             return _stacks.size_by_size(self.function, at_size, examples, mask, at_most, sums_like)
-        on_piece = functools.partial(self._on_piece, call, reduce)
-        on_rows = on_piece if examples.rows is None else _people.without_padding(on_piece)
-        return in_microbatches(on_rows, examples, mask, self.at_once(call), sums_like)
+        if examples.rows is not None:  # People go by their numbers of rows.
+            on_people = _people.without_padding(functools.partial(self._on_piece, call, reduce))
+            size = self.microbatch_size or _people.piece_size(*examples.rows.shape)
+            work = examples.rows.sum(1, dtype=np.int32)
+            return in_microbatches(on_people, examples, mask, size, sums_like, work)
+        # All other pieces are alike, so the loss is traced first, and has a say in their size.
+        differentiate = self._traced(call, examples)
+        on_rows = functools.partial(self._reduced, call, reduce, differentiate)
+        size = self.microbatch_size or len(mask)
+        # Without `jit` a loop would be compiled anew at each step.
+        if not self.microbatch_size and is_compiling():
+            shards = count_shards(examples, mask)
+            size = fastest_size(differentiate.jaxpr, len(mask), call.real_share, shards)
+        return in_microbatches(
+            on_rows, examples, mask, size, sums_like, are_all_real=call.are_all_real
+        )
 
     def _at_size(
         self,
@@ -123,26 +138,33 @@ class OverExamples:
         mask: jax.Array,
         onto: Sums | None,
     ) -> tuple[PyTree, Sums]:
-        """Differentiates each of these examples, and reduces their gradients onto the sums."""
+        """`_reduced`, for a piece whose examples have shapes of their own."""
+        return self._reduced(call, reduce, self._traced(call, examples), examples, mask, onto)
+
+    def _traced(self, call: Call, like: Examples) -> PerExample:
+        """`_differentiate`, for any number of such examples."""
 
         def revise(traced: Traced, blank: Examples) -> OfExample | None:
             if holds_text(call) and call.rows is None:
                 check_positions(traced[0])
             return self._with_own_draws(call, traced, blank)
 
-        differentiate = functools.partial(self._differentiate, call)
-        (losses, aux), gradients = per_example(differentiate, examples, revise)
+        return PerExample(functools.partial(self._differentiate, call), like, revise)
+
+    def _reduced(
+        self,
+        call: Call,
+        reduce: Reduce,
+        differentiate: PerExample,
+        examples: Examples,
+        mask: jax.Array,
+        onto: Sums | None,
+    ) -> tuple[PyTree, Sums]:
+        """Differentiates each of these examples, and reduces their gradients onto the sums."""
+        (losses, aux), gradients = differentiate(examples)
         factors = self.weighting.factors(call, examples) if self.weighting else None
         by_row, sums = reduce(gradients, mask, onto, factors)
         return jax.tree.map(lambda x: zero_where_not(mask, x), (losses, aux, by_row)), sums
-
-    def at_once(self, call: Call) -> int:
-        """How many examples are worked on together: for documents, of the largest size."""
-        rows = call.examples.rows
-        if stack := _stacks.find_stack(call.examples):
-            return min(len(call.mask), self._documents_at_once(call, stack.sizes[-1]))
-        default = len(call.mask) if rows is None else _people.piece_size(*rows.shape)
-        return min(len(call.mask), self.microbatch_size or default)
 
     def _documents_at_once(self, call: Call, size: int) -> int:
         stack, entries = _stacks.find_stack(call.examples), optax.tree.size(call.shared)

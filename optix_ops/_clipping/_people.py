@@ -1,6 +1,6 @@
 """Examples that are people: each has a line of rows, of which the last are padding.
 
-Padding would be most of the work, so it is skipped. The loader puts the people with the most rows
+Padding would be most of the work, so it is skipped. The people with the most rows go
 first. The batch is taken in pieces, and each piece is cut to the narrowest of a few widths that
 holds its real rows. With 8 rows to a person, and pieces of two:
 

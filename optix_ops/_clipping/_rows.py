@@ -17,7 +17,7 @@ A row of zeros has the part 0 and is masked, so padding a batch further changes 
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -34,6 +34,13 @@ ROW_COUNT = 1
 _LONGEST_FUSED_SUM = 32
 
 
+class Sampling(NamedTuple):
+    """How many rows the data set has, and what share of a batch is real on average: both public."""
+
+    data_set_rows: int
+    real_share: float
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rows:
     """The arrays of a `Batch`, for the code that makes and clips one.
@@ -43,14 +50,14 @@ class Rows:
       mask: which rows of `data` are real. Its axes lead those of every array of `data`.
       identity: two secret words for each row, from which its random draws follow.
       share: for each row, as many words as the message has.
-      data_set_rows: how many rows the whole data set has.
+      sampling: what is known of all batches of the plan.
     """
 
     data: PyTree
     mask: Array
     identity: Array
     share: Array
-    data_set_rows: int
+    sampling: Sampling
 
     def with_parts(self, parts: Array) -> "Rows":
         """These rows, with the shares that give them `parts`."""

@@ -10,7 +10,7 @@
 `_rules` uses `_norms` and `_trace`, and `_norms` uses `_trace`.
 """
 
-from optix_ops._per_example._gradients import Gradients, OfExample, per_example
+from optix_ops._per_example._gradients import Gradients, OfExample, PerExample, per_example
 from optix_ops._per_example._sums import norms, weighted_sums
 
-__all__ = ["Gradients", "OfExample", "norms", "per_example", "weighted_sums"]
+__all__ = ["Gradients", "OfExample", "PerExample", "norms", "per_example", "weighted_sums"]

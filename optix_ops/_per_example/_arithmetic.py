@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.lax import platform_dependent
 
+from optix_ops._devices import has_tf32
 from optix_ops._dtypes import wide_dtype, widen
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ _BFLOAT16, _TF32, _ALL = 8, 11, 24
 LONGEST_SUM, CHUNK = 2048, 1024
 # Shorter chunks would leave too many sums for the next stage.
 _LEAST_CHUNK = 64
+_THINNEST_MATRIX = 2
 
 
 class Format(NamedTuple):
@@ -32,6 +35,10 @@ class Format(NamedTuple):
     cuda: int
     tpu: int
     stored: int = _ALL
+
+    @property
+    def is_half(self) -> bool:
+        return self.stored == _BFLOAT16
 
 
 FULL = Format(_ALL, _ALL)
@@ -81,6 +88,11 @@ def settled(x: jax.Array, format: Format = FULL) -> jax.Array:
     return _once(jnp.where(jnp.abs(x) < marker, x, marker), format)
 
 
+def written_once(x: jax.Array) -> jax.Array:
+    """`x` with no markers, so that an accelerator need not copy it. bfloat16 stays as it is."""
+    return _once(widen(x), _HALF if x.dtype == jnp.bfloat16 else FULL)
+
+
 @functools.partial(jax.jit, static_argnames="format")
 def settled_matrix(x: jax.Array, format: Format) -> jax.Array:
     """A matrix that all examples share, rounded to `format`. It gets no markers.
@@ -89,20 +101,20 @@ def settled_matrix(x: jax.Array, format: Format) -> jax.Array:
     the last bit by which the two may differ, and the margin has room for that bit.
     """
     x = widen(x)
-    if format.stored == _BFLOAT16:
+    if format.is_half:
         return _once(_rounded_to(x, format), format)
     return by_rounding(format, lambda bits: lax.optimization_barrier(rounded(x, bits)), lambda: x)
 
 
 def _rounded_to(x: jax.Array, format: Format) -> jax.Array:
-    if format.stored == _BFLOAT16:
+    if format.is_half:
         return rounded(x, _BFLOAT16)
     return by_rounding(format, functools.partial(rounded, x), lambda: x)
 
 
 def _once(x: jax.Array, format: Format) -> jax.Array:
     """`x` as `format` stores it, in an array that XLA writes once for all its readers."""
-    dtype = jnp.bfloat16 if format.stored == _BFLOAT16 else x.dtype
+    dtype = jnp.bfloat16 if format.is_half else x.dtype
 
     def by_division() -> jax.Array:
         # On a CPU, jax 0.10 drops barriers before it fuses. It never repeats a division.
@@ -128,17 +140,30 @@ def exactly(
 ) -> jax.Array:
     """`multiply(x, y)` for settled operands: exact products, added up in at least float32."""
 
-    def at(precision: lax.Precision) -> jax.Array:
-        return multiply(x, y, precision=precision, preferred_element_type=wide_dtype(x.dtype))
+    def at(precision: lax.PrecisionLike) -> Callable[[], jax.Array]:
+        dtype = wide_dtype(x.dtype)
+        return lambda: multiply(x, y, precision=precision, preferred_element_type=dtype)
 
     if x.dtype == jnp.bfloat16:
-        return at(lax.Precision.DEFAULT)
-    # HIGH is TF32 on CUDA. So is DEFAULT, but a flag of XLA's can lower that to bfloat16.
-    return by_rounding(
-        format,
-        lambda bits: at(lax.Precision.HIGH if bits == _TF32 else lax.Precision.DEFAULT),
-        lambda: at(lax.Precision.HIGHEST),
-    )
+        return at(lax.Precision.DEFAULT)()
+    faster = {}
+    if format.cuda <= _TF32:
+        faster["cuda"] = at(_tf32_for(x, y))
+    if format.tpu == _BFLOAT16:
+        faster["tpu"] = at(lax.Precision.DEFAULT)
+    in_full = at(lax.Precision.HIGHEST)
+    return platform_dependent(default=in_full, **faster) if faster else in_full()
+
+
+def _tf32_for(x: jax.Array, y: jax.Array) -> lax.PrecisionLike:
+    """TF32 by its name if possible, since jax 0.10 keeps HIGH off the tensor cores.
+
+    XLA fails on that name if a device is left with vectors for matrices. DEFAULT will not do
+    either: a flag of XLA's can lower that to bfloat16.
+    """
+    thinnest = min(*x.shape[-2:], *y.shape[-2:]) // max(jax.typeof(x).sharding.mesh.size, 1)
+    is_named = thinnest >= _THINNEST_MATRIX and has_tf32()
+    return lax.DotAlgorithmPreset.TF32_TF32_F32 if is_named else lax.Precision.HIGH
 
 
 def einsum(subscripts: str, x: jax.Array, y: jax.Array, format: Format) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,11 @@ from optix_ops._jaxpr import Traced
 from optix_ops._per_example._norms._factored import Holder
 from optix_ops._per_example._norms._holders import Built
 from optix_ops._per_example._rules._blocks import Place, blocks
-from optix_ops._per_example._rules._methods import Choice, choose
+from optix_ops._per_example._rules._methods import Choice, Method, choose
 from optix_ops._per_example._rules._reuse import reuse_products
 from optix_ops._per_example._rules._shortcuts import take_shortcuts
 from optix_ops._per_example._trace._isolation import refuse_collectives
-from optix_ops._per_example._trace._program import Program
+from optix_ops._per_example._trace._program import Arrays, Program, Value
 from optix_ops._trees import PyTree
 
 # One example -> (its results, its gradients)
@@ -42,54 +43,73 @@ class Gradients:
         return cls([Built(gradients)], (Place.whole(shape),), shape, gradients.dtype)
 
 
-def per_example(
-    function: OfExample, batch: PyTree, revise: Revise | None = None
-) -> tuple[PyTree, list[Gradients]]:
-    """As `jax.vmap(function)(batch)` for a function that returns `(results, gradients)`.
+class PerExample:
+    """As `jax.vmap(function)`, for a function that returns `(results, gradients)`.
 
-    Examples meet only in `weighted_sums`, whatever `function` does. `revise` sees the trace that
-    is made here anyway, and may name another function to map instead.
+    It is traced once, for the examples of `like`, and then takes any number of such examples. They
+    meet only in `weighted_sums`, whatever `function` does. `revise` sees the trace that is made
+    here anyway, and may name another function to map instead.
     """
-    blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), batch)
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(blank)
-    if revise and (revised := revise((jaxpr, shapes), blank)):
-        return per_example(revised, batch)
-    refuse_collectives(jaxpr.jaxpr)
-    program = Program(jaxpr)
-    results, gradients = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
-    found = [blocks(program, gradient) for gradient in gradients]
-    methods = [[choose(value) for _, value in leaf] for leaf in found]
-    forward = jax.tree.leaves(results)
-    sources = [source for leaf in methods for method in leaf for source in method.sources]
-    passages = take_shortcuts(program, sources, forward)
-    passages.update(*(method.passages for leaf in methods for method in leaf))
-    reuse_products(program, forward + sources, passages)
 
-    def for_one(example: PyTree) -> tuple[PyTree, list[list[Holder]]]:
-        arrays = program.evaluate(forward + sources, jax.tree.leaves(example))
-        holders = [[method.compute(arrays) for method in leaf] for leaf in methods]
-        return jax.tree.map(arrays.__getitem__, results), holders
+    def __init__(self, function: OfExample, like: PyTree, revise: Revise | None = None) -> None:
+        blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), like)
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(blank)
+        if revise and (revised := revise((jaxpr, shapes), blank)):
+            jaxpr, shapes = jax.make_jaxpr(revised, return_shape=True)(blank)
+        refuse_collectives(jaxpr.jaxpr)
+        self.jaxpr = jaxpr.jaxpr
+        self._program = program = Program(jaxpr)
+        self._results, gradients = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
+        self._leaves = [_Leaf.of(program, gradient) for gradient in gradients]
 
-    try:
-        values, computed = jax.vmap(for_one)(batch)
-    except Exception:  # JAX cannot map every step. A real error comes again in the loop.
-        values, computed = jax.lax.map(for_one, batch)
+        self._methods = [method for leaf in self._leaves for method in leaf.methods]
+        forward = jax.tree.leaves(self._results)
+        sources = [source for method in self._methods for source in method.sources]
+        passages = take_shortcuts(program, sources, forward)
+        passages.update(*(method.passages for method in self._methods))
+        self._wanted = forward + sources
+        reuse_products(program, self._wanted, passages)
 
-    # These are computed with no example at hand, so none can get into them.
-    wanted = [source for leaf in methods for method in leaf for source in method.shared_sources]
-    shared = program.evaluate(wanted, None)
-    leaves = []
-    for gradient, parts, own_methods, holders in zip(
-        gradients, found, methods, computed, strict=True
-    ):
-        pairs = zip(own_methods, holders, strict=True)
-        leaves.append(
-            Gradients(
-                [method.complete(holder, shared) for method, holder in pairs],
-                tuple(place for place, _ in parts),
-                gradient.shape,
-                gradient.aval.dtype,
-                tuple(method.choice for method in own_methods),
-            )
+    def __call__(self, batch: PyTree) -> tuple[PyTree, list[Gradients]]:
+        try:
+            values, holders = jax.vmap(self._for_one)(batch)
+        except Exception:  # JAX cannot map every step. A real error comes again in the loop.
+            values, holders = jax.lax.map(self._for_one, batch)
+        # These are computed with no example at hand, so none can get into them.
+        wanted = [source for method in self._methods for source in method.shared_sources]
+        shared = self._program.evaluate(wanted, None)
+        pairs = zip(self._leaves, holders, strict=True)
+        return values, [leaf.gradients(own, shared) for leaf, own in pairs]
+
+    def _for_one(self, example: PyTree) -> tuple[PyTree, list[list[Holder]]]:
+        arrays = self._program.evaluate(self._wanted, jax.tree.leaves(example))
+        holders = [[method.compute(arrays) for method in leaf.methods] for leaf in self._leaves]
+        return jax.tree.map(arrays.__getitem__, self._results), holders
+
+
+def per_example(function: OfExample, batch: PyTree) -> tuple[PyTree, list[Gradients]]:
+    """`PerExample`, for one batch."""
+    return PerExample(function, batch)(batch)
+
+
+class _Leaf(NamedTuple):
+    """A parameter's gradient in the program, with the place and the method of each block."""
+
+    value: Value
+    places: tuple[Place, ...]
+    methods: list[Method]
+
+    @classmethod
+    def of(cls, program: Program, value: Value) -> "_Leaf":
+        found = blocks(program, value)
+        return cls(value, tuple(place for place, _ in found), [choose(x) for _, x in found])
+
+    def gradients(self, holders: Sequence[Holder], shared: Arrays) -> Gradients:
+        pairs = zip(self.methods, holders, strict=True)
+        return Gradients(
+            [method.complete(holder, shared) for method, holder in pairs],
+            self.places,
+            self.value.shape,
+            self.value.aval.dtype,
+            tuple(method.choice for method in self.methods),
         )
-    return values, leaves

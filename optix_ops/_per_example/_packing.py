@@ -16,9 +16,10 @@ from optix_ops._dtypes import wide_dtype, widen
 from optix_ops._per_example._gradients import Gradients
 from optix_ops._per_example._norms._factored import Factored, Holder
 from optix_ops._per_example._norms._form import Form, Role
-from optix_ops._per_example._norms._holders import Built, LookedUp
+from optix_ops._per_example._norms._holders import Built
 from optix_ops._per_example._rules._blocks import assembled
 from optix_ops._splitting import split
+from optix_ops._trees import is_weight
 
 # Up to this many numbers for an example, copying a block costs less than a kernel of its own.
 _PACKED = 4096
@@ -38,12 +39,13 @@ class Packing:
         self.holders = [_packed([self._blocks[i] for i in pack]).settled() for pack in self._packs]
 
     def starts(self, onto: Sequence[jax.Array] | None) -> list[jax.Array | None]:
-        """What each holder adds to. A table's rows go straight into its array of `onto`."""
-        tables = {}
+        """What each holder adds to: its leaf's array of `onto` if it can, which saves a pass."""
+        found = {}
         for leaf, total in zip(self._leaves, onto or (), strict=False):
-            if table := _as_table(leaf):
-                tables[id(table)] = table.form.to_standard(total)
-        return [tables.get(id(self._blocks[pack[0]])) for pack in self._packs]
+            if holder := _adding_in_place(leaf):
+                is_built = isinstance(holder, Built)
+                found[id(holder)] = total if is_built else holder.form.to_standard(total)
+        return [found.get(id(self._blocks[pack[0]])) for pack in self._packs]
 
     def unpacked(
         self, totals: Sequence[jax.Array], onto: Sequence[jax.Array] | None
@@ -57,16 +59,19 @@ class Packing:
             dtype = wide_dtype(leaf.dtype)
             parts = [(place, next(in_order).astype(dtype)) for place in leaf.places]
             total = assembled(parts, leaf.shape) if parts else jnp.zeros(leaf.shape, dtype)
-            sums.append(total if onto is None or _as_table(leaf) else onto[i] + total)
+            sums.append(total if onto is None or _adding_in_place(leaf) else onto[i] + total)
         return sums
 
 
-def _as_table(leaf: Gradients) -> LookedUp | None:
-    """The leaf's holder, if it is all one table that is only looked up."""
-    holder = leaf.holders[0] if [place.shape for place in leaf.places] == [leaf.shape] else None
-    if isinstance(holder, LookedUp) and holder.entries.dtype == wide_dtype(leaf.dtype):
-        return holder
-    return None
+def _adding_in_place(leaf: Gradients) -> Holder | None:
+    """The leaf's holder, if it has just one, which is not packed and whose sum is in its layout."""
+    if [place.shape for place in leaf.places] != [leaf.shape]:
+        return None
+    [holder] = leaf.holders
+    dtypes = {wide_dtype(x.dtype) for x in jax.tree.leaves(holder) if is_weight(x)}
+    if _kind(holder) or dtypes != {wide_dtype(leaf.dtype)} or leaf.dtype.kind == "c":
+        return None
+    return None if isinstance(holder, Factored) and not holder.form.is_standard else holder
 
 
 def _kind(holder: Holder) -> Hashable | None:
@@ -84,11 +89,11 @@ def _kind(holder: Holder) -> Hashable | None:
 def _packed(holders: Sequence[Holder]) -> Holder:
     first = holders[0]
     if isinstance(first, Built):
-        entries = [widen(x) for x in jax.tree.leaves(holders)]
+        entries = jax.tree.leaves(holders)
         if jnp.iscomplexobj(entries[0]):
             entries = [jnp.stack([x.real, x.imag], -1) for x in entries]
         flat = [jax.lax.collapse(x[..., None], 1) for x in entries]
-        return Built(jnp.hstack(flat) if len(flat) > 1 else entries[0])
+        return Built(jnp.hstack(list(map(widen, flat))) if len(flat) > 1 else entries[0])
     if len(holders) == 1:
         return first
     assert isinstance(first, Factored)

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from optix_ops import _devices
+
 
 @pytest.fixture(params=["cpu", "cuda", "tpu"])
 def platform(request, monkeypatch):
@@ -11,5 +13,6 @@ def platform(request, monkeypatch):
 
     jax.clear_caches()
     monkeypatch.setattr(jax.lax, "platform_dependent", branch_of_platform)
+    monkeypatch.setattr(_devices, "is_accelerator", lambda: request.param != "cpu")
     yield request.param
     jax.clear_caches()

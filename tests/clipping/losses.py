@@ -23,7 +23,9 @@ def load(data, people=None, **size):
 
 def check(loss, params, batch, *args, key=None, **kwargs):
     """Raises what the gradient would. A rule that fails, and a loss that does, are errors here."""
-    call = Call.parse("grad", loss, _models.split_model(params), batch, args, kwargs, None, key)
+    call = Call.parse(
+        "grad", loss, _models.split_model(params, None), batch, args, kwargs, None, key
+    )
     call.trace(call.shared, call.examples, 17)
     with mock.patch.object(_walk, "_GIVES_UP", _walk.CannotTell):
         check_loss("grad", call, has_aux=False)

@@ -167,7 +167,7 @@ def test_a_factor_is_computed_once_for_its_norm_and_its_sum():
     ("dtype", "precision", "expected"),
     [
         (jnp.bfloat16, None, ("DEFAULT", "bf16")),
-        (np.float32, None, ("HIGH", "f32")),
+        (np.float32, None, ("tf32", "f32")),
         (np.float32, "highest", ("HIGHEST", "f32")),
     ],
 )
@@ -178,8 +178,45 @@ def test_products_on_cuda_follow_the_precision_of_the_users_own(dtype, precision
     batch = (jax.ShapeDtypeStruct((4, ROWS, WIDTH), dtype),) * 2
     traced = jax.jit(ox.clipped_grad(loss, 1.0)).trace(W.astype(dtype), batch)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    found = re.findall(r"dot_general.*precision = \[(\w+),.*\(tensor<(.*?)x(b?f\d+)>", text)
-    assert {(asked, dtype) for asked, shape, dtype in found if "x" in shape} == {expected}
+    found = re.findall(r"dot_general(.*)\(tensor<(.*?)x(b?f\d+)>", text)
+    asked = {
+        (re.findall("DEFAULT|HIGH\\w*|tf32", x)[-1], t) for x, shape, t in found if "x" in shape
+    }
+    assert asked == {expected}
+
+
+def test_an_outer_product_does_not_ask_for_tf32_by_name():
+    """XLA fails to compile that for a GPU."""
+    multiply = jax.jit(lambda x: _arithmetic.einsum("ti,tj->ij", x, x, _arithmetic.Format(11, 8)))
+    assert "tf32" not in multiply.trace(W[:1]).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_built_gradients_keep_the_bound_whatever_they_hold(platform, dtype):
+    """So many rows are built. An accelerator holds them with no markers, in the layer's dtype."""
+    grad, w = ox.clipped_grad(product, 1.0), normal(80, 80)
+    clean, rng = normal(2, 2, 100, 80), np.random.default_rng(0)
+    assert grad.explain(w, tuple(clean.astype(dtype))).leaves["<root>"].way == "built"
+    grad = jax.jit(grad)
+    other = grad(w, tuple(clean.astype(dtype)), mask=~FIRST).value
+    expected = wide(clean[0, 1]).T @ wide(clean[1, 1])
+    assert norm([other - expected / norm([expected])]) < (1e-5 if dtype == np.float32 else 2**-7)
+    for size in [*10 ** rng.uniform(-42, 38, 60), np.nan, np.inf, -np.inf]:
+        batch = clean.copy()
+        with np.errstate(over="ignore"):
+            batch[0, 0] *= size
+        moved = norm([grad(w, tuple(batch.astype(dtype)), mask=FIRST | True).value - other])
+        assert moved <= (1 + 1e-6 if np.isfinite(size) else 0)
+        assert moved > 0.999 or not 1 < size < 1e30
+
+
+def test_an_accelerator_leaves_room_for_its_approximate_arithmetic(platform):
+    """Its root and its quotient may be off by 2^-23 and 2^-22, and the CPU's are not."""
+    grad = ox.clipped_grad(lambda w, x: w * x.sum(), 1.0)
+    for x in 1.0, 3.0:
+        below = 1 - float(grad(np.float32(0), np.float32([x])).value)
+        assert below < 2**-20 if platform == "cpu" else 2**-20 < below < 2**-18
 
 
 def test_products_on_a_cpu_ignore_a_lower_default_precision():

@@ -286,7 +286,8 @@ def test_another_number_of_bands_or_of_parameters_is_refused():
     with pytest.raises(ValueError, match="bands=3 where this plan has 1"):
         make_plan().load(DATA, state)
     with pytest.raises(ValueError, match="exactly the parameters that are trained"):
-        optimizer(plan).update({"w": GRAD(PARAMS, plan.load(DATA, state)[0])["w"]}, state)
+        grad = plan.clipped_grad(lambda p, batch: p["w"].sum())
+        optimizer(plan).update(grad({"w": PARAMS["w"]}, plan.load(DATA, state)[0]), state)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def drawn():
 @pytest.fixture
 def patch(monkeypatch):
     """Replaces a function under the noise, with no trace kept from before or for later."""
-    traced = _tiles.draw, _tiles._Stream.rows
+    traced = _tiles.draw, _tiles._Stream.rows, _tiles._Stream.tiles
     for function in traced:
         function.clear_cache()
     yield monkeypatch.setattr
@@ -80,8 +80,8 @@ def patch(monkeypatch):
 
 
 def test_each_entry_follows_the_formula_from_words_of_its_own(drawn):
-    # The small leaves come first.
-    for first, noise in zip([65552, 0, 15, 16, 16], drawn[1], strict=True):
+    # The small leaves come first, and a large one starts at a multiple of 128.
+    for first, noise in zip([65664, 0, 15, 16, 16], drawn[1], strict=True):
         assert_follows_the_formula(noise, first, "abcde")
 
 
@@ -99,15 +99,24 @@ def test_accelerators_draw_the_same_numbers(patch):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("on_a_cpu", [True, False])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_a_sharded_leaf_gets_the_same_noise_and_each_device_draws_its_own_part(drawn, kind):
+def test_a_sharded_leaf_gets_the_same_noise_and_each_device_draws_its_own_part(
+    drawn, patch, kind, on_a_cpu
+):
     leaves, expected = drawn
+    if not on_a_cpu:
+        patch(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
     sharding = NamedSharding(jax.make_mesh((2, 2), ("x", "y"), (kind, kind)), P("x", "y"))
     leaves = [jax.device_put(x, sharding) if x.size > 1000 else x for x in leaves]
     add = jax.jit(lambda leaves: list(map(jnp.add, leaves, draw(leaves)))).lower(leaves).compile()
     for actual, wanted in zip(add(leaves), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=1e-6)
-    assert add.memory_analysis().temp_size_in_bytes < leaves[0].nbytes / 2
+    if on_a_cpu:
+        assert add.memory_analysis().temp_size_in_bytes < leaves[0].nbytes / 2
+    else:  # A quarter of the leaf's (512, 16) tiles of 8 blocks.
+        assert "u32[256,8,8]" in add.as_text()
+        assert "u32[512,16,8]" not in add.as_text()
 
 
 @pytest.mark.parametrize("devices", [1, 4])

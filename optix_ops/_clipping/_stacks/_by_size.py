@@ -11,9 +11,7 @@ import jax.numpy as jnp
 from optix_ops._clipping._microbatches import Sums, in_microbatches, zero_where_not
 from optix_ops._clipping._stacks._spill import Fetch, Outliers
 from optix_ops._clipping._stacks._stack import Stack, check_alike, find_stack, resized
-from optix_ops._documents import merge_first_axes
 from optix_ops._trees import PyTree
-from optix_ops._varying import count_devices
 
 # Documents of one size are taken in pieces, of which the last is partly wasted. These are the
 # fastest of the values tried with benchmarks/private_documents.py.
@@ -61,36 +59,32 @@ def size_by_size(
     assert stack is not None
     # A person has the size of their largest document.
     own_size = jnp.max(stack.size, axis=tuple(range(1, stack.size.ndim)))
-    shards = math.gcd(len(mask), count_devices(examples))
     results, sums = [], []
     for size in stack.sizes:
         if size <= stack.width:
-            rows, fetch, most = resized(examples, size), None, len(mask)
+            rows, fetch = resized(examples, size), None
         else:
             rows, fetch = examples, functools.partial(outliers.fetch, size)
-            most = outliers.room // size
+        on_members = functools.partial(_on_members, on_rows, size, fetch)
         is_member = mask & (own_size == size)
-        # Members come first on each device, so that the pieces after them are skipped.
-        order = jnp.argsort(~is_member.reshape(shards, len(mask) // shards))
-        members, is_real = _reordered((rows, is_member), order[:, :most])
-        members = jax.tree.map(functools.partial(zero_where_not, is_real), members)
-        on_members = functools.partial(on_rows, size=size, fetch=fetch)
-        result, total = in_microbatches(on_members, members, is_real, at_once(size), sums_like)
-        result = _reordered(result, jnp.argsort(order))
-        results.append(jax.tree.map(functools.partial(zero_where_not, is_member), result))
+        result, total = in_microbatches(on_members, rows, is_member, at_once(size), sums_like)
+        results.append(result)
         sums.append(total)
     check_alike(function, "the aux of the loss", results)
     return _add(results), _add(sums)
 
 
-def _reordered(tree: PyTree, order: jax.Array) -> PyTree:
-    """The rows of each device in its line of `order`. None leaves its device."""
-
-    def leaf(x: jax.Array) -> jax.Array:
-        by_device = x.reshape(len(order), len(x) // len(order), *x.shape[1:])
-        return merge_first_axes(jax.vmap(lambda rows, index: rows[index])(by_device, order))
-
-    return jax.tree.map(leaf, tree)
+def _on_members(
+    on_rows: OnRowsOrOutliers,
+    size: int,
+    fetch: Fetch | None,
+    rows: PyTree,
+    is_member: jax.Array,
+    onto: Sums | None,
+) -> tuple[PyTree, Sums]:
+    """The other documents may not fit this size, so the loss gets empty ones in their places."""
+    members = jax.tree.map(functools.partial(zero_where_not, is_member), rows)
+    return on_rows(members, is_member, onto, size, fetch)
 
 
 def _add(trees: Sequence[PyTree]) -> PyTree:

@@ -38,6 +38,11 @@ class Form:
         groups, experts, left, right = map(self.size, Role)
         return groups, experts * left, right
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether the two forms differ by no more than a reshape."""
+        return self._order == list(range(len(self.runs)))
+
     def to_standard(self, x: jax.Array) -> jax.Array:
         x = x.reshape([size for _, size in self.runs])
         return x.transpose(self._order).reshape(self.standard_shape)

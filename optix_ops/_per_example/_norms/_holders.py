@@ -17,8 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optix_ops import _devices
 from optix_ops._dtypes import widen
-from optix_ops._per_example._arithmetic import FULL, Format, settled, sum_of_squares, unmarked
+from optix_ops._per_example._arithmetic import (
+    FULL,
+    Format,
+    settled,
+    sum_of_squares,
+    unmarked,
+    written_once,
+)
 from optix_ops._per_example._norms._form import Form, Role
 
 # Up to this many ids, comparing each with each is faster than sorting them.
@@ -54,20 +62,24 @@ class Built:
         return Built(pick(self.entries))
 
     def settled(self) -> "Built":
+        if _devices.is_accelerator():
+            return Built(written_once(self.entries))
         return Built(settled(self.entries))
 
     def squares(self) -> Squares:
         return Squares.of(self.entries)
 
     def add_to(self, total: jax.Array | None, weights: jax.Array) -> jax.Array:
-        # A product, because on a CPU a sum over the first axis can be thirty times as slow.
-        more = jnp.tensordot(
-            weights.astype(self.entries.dtype), self.entries, 1, precision="highest"
-        )
+        if _devices.is_accelerator():
+            is_added = jnp.expand_dims(weights != 0, range(1, self.entries.ndim))
+            more = weighted(jnp.where(is_added, self.entries, 0), weights).sum(0)
+        else:  # A sum over the first axis can be thirty times as slow as this product.
+            weights = weights.astype(self.entries.dtype)
+            more = jnp.tensordot(weights, self.entries, 1, precision="highest")
         return more if total is None else total + more
 
     def explicit(self) -> "Built":
-        return Built(unmarked(self.entries))
+        return Built(widen(unmarked(self.entries)))
 
 
 @jax.tree_util.register_dataclass

@@ -2,6 +2,8 @@
 
 Nothing can cancel in the norm of a built gradient, and dividing it by a power of two first keeps
 every square in range. Only the examples that are in doubt pay for this, in the memory of one.
+
+On a mesh each device adds its examples up in *parts* of its own, which meet once at the end.
 """
 
 import dataclasses
@@ -14,9 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optix_ops._documents import merge_first_axes
 from optix_ops._dtypes import promoted
 from optix_ops._per_example._arithmetic import settled, sum_of_squares
 from optix_ops._per_example._norms._factored import Holder
+from optix_ops._per_example._norms._holders import Built, LookedUp, weighted
 from optix_ops._varying import count_devices, vary_with
 
 # (length, scale) -> scale * weight, for gradients of the norm length * scale. The two are apart
@@ -73,8 +77,18 @@ def _add_doubtful(inputs: _Inputs, results: Results) -> Results:
     def add(state: tuple[jax.Array, Results]) -> tuple[jax.Array, Results]:
         return first_after(state[0]), _add_position(inputs, *state)
 
-    start = first_after(-1), results
-    return jax.lax.while_loop(lambda state: state[0] < len(positions), add, start)[1]
+    def add_all(results: Results) -> Results:
+        start = first_after(-1), results
+        return jax.lax.while_loop(lambda state: state[0] < len(positions), add, start)[1]
+
+    if len(inputs.is_doubtful) == 1:
+        return add_all(results)
+    # A loop that runs at most once. A branch would copy the sums where it is not taken.
+    return jax.lax.while_loop(
+        lambda state: state[0],
+        lambda state: (jnp.zeros_like(state[0]), _through_parts(add_all, inputs, state[1])),
+        (is_wanted.any(), results),
+    )[1]
 
 
 @_add_doubtful.defjvp
@@ -88,9 +102,37 @@ def _derivative(
             add = functools.partial(_add_position, inputs, position)
             return jax.lax.cond(inputs.is_doubtful[:, position].any(), add, lambda x: x, results)
 
-        return jax.lax.fori_loop(0, inputs.is_doubtful.shape[1], jax.checkpoint(visit), results)
+        devices, length = inputs.is_doubtful.shape
+        loop = functools.partial(jax.lax.fori_loop, 0, length, jax.checkpoint(visit))
+        return loop(results) if devices == 1 else _through_parts(loop, inputs, results)
 
     return jax.jvp(add_all, primals, tangents)
+
+
+def _through_parts(
+    add_all: Callable[[Results], Results], inputs: _Inputs, results: Results
+) -> Results:
+    """Has `add_all` fill blank parts in place of the totals, and adds those up.
+
+    A part is a total for each device. That of a table, which may be too large for one, holds the
+    weighted rows of each example.
+    """
+    devices, length = inputs.is_doubtful.shape
+
+    def blank(holder: Holder, total: jax.Array) -> jax.Array:
+        if isinstance(holder, LookedUp):
+            return jnp.zeros_like(total, shape=(devices, length, *holder.entries.shape[1:]))
+        return jnp.zeros_like(total, shape=(devices, *total.shape))
+
+    def added(holder: Holder, total: jax.Array, part: jax.Array) -> jax.Array:
+        if isinstance(holder, LookedUp):
+            return dataclasses.replace(holder, entries=merge_first_axes(part)).added_to(total)
+        return total + part.sum(0)
+
+    subtrees = list(zip(inputs.subtrees, results.totals, strict=True))
+    norms, parts = add_all(results._replace(totals=[list(map(blank, *x)) for x in subtrees]))
+    pairs = zip(subtrees, parts, strict=True)
+    return Results(norms, [list(map(added, *subtree, own)) for subtree, own in pairs])
 
 
 def _add_position(inputs: _Inputs, position: jax.Array, results: Results) -> Results:
@@ -118,12 +160,20 @@ def _add_position(inputs: _Inputs, position: jax.Array, results: Results) -> Res
         norms.append(jnp.where(is_here, jnp.repeat(norm, length), old))
         measured.append((scaled, size, scale))
 
+    def add(example: Built | LookedUp, total: jax.Array, weight: jax.Array) -> jax.Array:
+        if devices == 1:
+            return example.add_to(total, weight)
+        more = weighted(example.entries, weight).astype(total.dtype)
+        if isinstance(example, LookedUp):
+            return jax.lax.dynamic_update_index_in_dim(total, more, position, 1)
+        return total + more
+
     totals, factors = [], jax.tree.map(pick, inputs.factors)
     for (scaled, size, scale), weigh, sums in zip(
         measured, inputs.weighs, results.totals, strict=True
     ):
         weight = settled(jnp.where(is_kept & (size > 0), times(factors, weigh(size, scale)), 0))
-        totals.append([x.add_to(total, weight) for x, total in zip(scaled, sums, strict=False)])
+        totals.append([add(x, total, weight) for x, total in zip(scaled, sums, strict=False)])
     return Results(norms, totals)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from optix_ops import _devices
 from optix_ops._dtypes import wide_dtype
 from optix_ops._per_example._norms._factored import Factored, Holder
 from optix_ops._per_example._norms._form import Role
@@ -20,8 +21,6 @@ from optix_ops._per_example._trace._program import Value
 SMALL = 512
 # A bias or a scale of up to this many entries is no larger than an activation.
 _SMALL_VECTOR = 1 << 16
-# Writing an entry and reading it back costs about as much as this many multiply-adds.
-_MEMORY_COST = 64
 
 
 class Choice(NamedTuple):
@@ -57,9 +56,10 @@ class Method:
         """One example's part of the block's holder."""
         if not self.terms:
             return Built(jnp.asarray(arrays[self.value]))
-        return (
-            self.terms.compute(arrays) if self.choice.factored else Built(self.terms.build(arrays))
-        )
+        if self.choice.factored:
+            return self.terms.compute(arrays)
+        build = self.terms.build_in_half if _is_built_in_half(self.terms) else self.terms.build
+        return Built(build(arrays))
 
     def complete(self, holder: Holder, shared: Arrays) -> Holder:
         """`holder`, with what all examples share."""
@@ -86,27 +86,57 @@ def choose(value: Value) -> Method:
             value, terms, Choice(True, _described(terms), (terms.entries + grams) * itemsize)
         )
     why = "small" if is_small else f"cheaper than its factors: {_described(terms)}"
+    if _is_built_in_half(terms):
+        return Method(value, terms, Choice(False, why, size * jnp.bfloat16.dtype.itemsize))
     if not terms.slow_as_written:
         return Method(value, None, Choice(False, why, size * itemsize))
     return Method(value, terms, Choice(False, why, (size + terms.entries) * itemsize))
 
 
 def is_worth_keeping(terms: BlockTerms) -> bool:
-    """Whether factors take less time than building, and their Gram matrices no more memory.
-
-    Costs are multiply-adds for one example and group. A 512 x 512 weight with 64 rows costs 29
-    million as factors and 67 million built. With 512 rows, its Gram matrices are twice its size.
-    """
+    """Whether factors take less time than building, and their Gram matrices no more memory."""
     groups, experts, left, right = map(terms.form.size, Role)
     size, rows, entries = experts * left * right, terms.rows, terms.entries // groups
-    # Products for one example at a time run at about half the speed of one for the whole batch.
-    grams = 2 * rows * (rows * (left + right) + terms.look_ups * right)
-    factored_cost = grams + entries * _MEMORY_COST + rows * size
-    built_cost = 2 * size * (rows + _MEMORY_COST)
     has_room = 2 * rows * (rows + terms.look_ups) <= size
     # A vector's factors are the vector itself, unless they are a few coefficients of a shared one.
     is_smaller = min(left, right) + terms.look_ups > 1 or 2 * entries <= size
-    return size >= SMALL and is_smaller and has_room and factored_cost <= built_cost
+    costs = _costs_on_accelerator if _devices.is_accelerator() else _costs_on_cpu
+    factored, built = costs(terms, left, right, size)
+    return size >= SMALL and is_smaller and has_room and factored <= built
+
+
+def _costs_on_cpu(terms: BlockTerms, left: int, right: int, size: int) -> tuple[int, int]:
+    """Those of factors and of building, in multiply-adds for one example and group.
+
+    A 512 x 512 weight with 64 rows costs 29 million as factors, and 67 million built.
+    """
+    rows, entry = terms.rows, _devices.costs().entry
+    # Products for one example at a time run at about half the speed of one for the whole batch.
+    grams = 2 * rows * (rows * (left + right) + terms.look_ups * right)
+    entries = terms.entries // terms.form.size(Role.GROUP)
+    return grams + entries * entry + rows * size, 2 * size * (rows + entry)
+
+
+def _costs_on_accelerator(terms: BlockTerms, left: int, right: int, size: int) -> tuple[int, int]:
+    """As `_costs_on_cpu`. A product hides the time to read and write, if it takes longer.
+
+    A weight of 768 x 3072 is kept as factors with 128 rows, and built with 512.
+    """
+    rows, entry = terms.rows, _devices.costs().entry
+    # The narrower factor is weighted, and then has its Gram matrix taken again.
+    columns = left + right + min(left, right)
+    grams = rows * (max(rows, entry // 2) * columns + terms.look_ups * right)
+    # Three Gram matrices in float32 are written, and read four times.
+    gram_entries = 7 * rows * (rows + terms.look_ups)
+    entries = terms.entries // terms.form.size(Role.GROUP) + gram_entries
+    # What is built is read for its norm and for the sum. Rows are added to it in another pass.
+    passes = 2 if terms.look_ups else 1
+    return grams + entries * entry + rows * size, size * (max(rows, entry // 2) + passes * entry)
+
+
+def _is_built_in_half(terms: BlockTerms) -> bool:
+    """Whether an accelerator holds the block as the layer's own product would give it."""
+    return terms.format.is_half and terms.is_one_product and _devices.is_accelerator()
 
 
 def _described(terms: BlockTerms) -> str:

@@ -75,6 +75,7 @@ class BlockTerms:
         self.rows = sum(size_of(arranged.rows) for arranged in self._dense)
         self.look_ups = sum(size_of(arranged.rows) for arranged in self._looked_up)
         self.matrices = len(self._shared)
+        self.is_one_product = len(products) == len(self._dense) == 1
         self.slow_as_written = any(product.slow_as_written for product in products)
 
     @property
@@ -130,6 +131,11 @@ class BlockTerms:
         for shared, matrix in zip(self._shared, self.compute_matrices(arrays), strict=True):
             parts.append(matrix * self._compute_coefficients(shared, arrays))
         return self.form.from_standard(functools.reduce(jnp.add, promoted(parts)))
+
+    def build_in_half(self, arrays: Arrays) -> jax.Array:
+        """`build` for one product, with bfloat16 for its factors and its result."""
+        factors = _joined(self._dense, arrays).map(lambda x: x.astype(jnp.bfloat16))
+        return self.form.from_standard(factors.built(self.form, self.format).astype(jnp.bfloat16))
 
     def _add(self, product: Product, *, right_first: bool) -> None:
         assert product.left is not None

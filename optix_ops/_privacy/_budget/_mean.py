@@ -22,7 +22,7 @@ from optix_ops._clipping._bounds import Bounds
 from optix_ops._clipping._call import Call
 from optix_ops._clipping._clipped_grad import ClippedGrad
 from optix_ops._clipping._private import reveal
-from optix_ops._clipping._rows import Rows
+from optix_ops._clipping._rows import Rows, Sampling
 from optix_ops._dtypes import widen
 from optix_ops._privacy._accounting import _epsilon
 from optix_ops._privacy._accounting._losses import Floats, GaussianStep
@@ -142,7 +142,8 @@ def _batch(rows: Data, start: int, size: int) -> Batch:
     indices[indices >= rows.length] = -1
     identity, no_message = from_the_system(2 * size).reshape(-1, 2), np.zeros((size, 2), np.uint32)
     with _in_our_name():
-        return batch_of(Rows(rows.read(indices), indices >= 0, identity, no_message, rows.length))
+        data = rows.read(indices)
+    return batch_of(Rows(data, indices >= 0, identity, no_message, Sampling(rows.length, 1.0)))
 
 
 def _on_each_example(

@@ -59,7 +59,9 @@ def load(
     state = state._replace(skipped_turns=skipped_turns, lost_steps=state.lost_steps + lost)
 
     scheme = settings.scheme_of(state.terms)
-    batches = Batches(rows, owners, scheme, secret, load_id, state, settings.terms, size, own_rows)
+    is_sampled = scheme.batch_size < scheme.population
+    layout = size, own_rows, math.gcd(size, jax.device_count()) if is_sampled else 1
+    batches = Batches(rows, owners, scheme, secret, load_id, state, settings.terms, *layout)
     return Loader(Shared(batches, (tally, record)), range(record.start, record.stop))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from optix_ops._checks import is_traced
+from optix_ops._checks import is_compiling, is_traced
 from optix_ops._trees import PyTree, is_weight
 
 # The 256 bits of a ChaCha key.
@@ -41,8 +41,7 @@ def key_data(function: str, key: KeyLike) -> jax.Array | np.ndarray:
 def fresh_words(params: PyTree, words: int) -> jax.Array | np.ndarray:
     """Words from the operating system: new at each call, and alike on all devices and processes."""
     traced = [x for x in jax.tree.leaves(params) if is_traced(x) and is_weight(x)]
-    # Under `jit` even an operation on no input gives a tracer, whatever the parameters are.
-    is_compiled = is_traced(jax.lax.iota(np.uint32, 1))
+    is_compiled = is_compiling()
     shared_seed = _shared_by_processes(words) if jax.process_count() > 1 else None
     if not traced and not is_compiled:
         return from_the_system(words) if shared_seed is None else shared_seed

@@ -11,9 +11,10 @@ So entry 219, which is 11 01 1 011 in binary, gets side 1 of row 1 of block 3 of
 block's address is the number without its row and side: 11 00 0 011, or 195. A kind that needs rows
 of eight words also gets the same row of a second block, at 11 00 1 011.
 
-There are two ways to those same values. `_in_tiles` runs each block once, for many leaves
-together, which is fast to run and to compile. `_entry_by_entry` runs it once for each entry, in an
-expression that is sharded as its leaf is and needs no memory.
+There are three ways to those same values. `_in_tiles` runs each block once, for many leaves
+together, which is fast to run and to compile. On a mesh, each device must draw only its own part of
+a large leaf. `_in_its_shape` does that with each block once too, if whole tiles fill the leaf's
+last axes. `_entry_by_entry` takes any leaf, and runs a block for each entry.
 """
 
 import dataclasses
@@ -32,12 +33,14 @@ from optix_ops._privacy._random import _chacha
 from optix_ops._splitting import split
 from optix_ops._varying import count_devices
 
-# Leaves from this size on are numbered after the others, and on a mesh are drawn entry by entry.
+# Leaves from this size on are numbered after the others, and on a mesh are drawn by themselves.
 _LARGE = 1 << 19
 # Leaves are drawn together up to this many entries, which is 64 MB.
 _ENTRIES_AT_ONCE = 1 << 24
 # A tile has 8 blocks because a CPU's vector has 8 words.
 _ROWS, _BLOCKS = 4, 8
+# A large leaf starts at a multiple of this, which is where a tile of any kind does.
+_LARGEST_TILE = 128
 
 
 class Kind(NamedTuple):
@@ -54,6 +57,10 @@ class Kind(NamedTuple):
     blocks: int
     dtype: DTypeLike
     make: Callable[[Sequence[jax.Array], jax.Array, DTypeLike], jax.Array]
+
+    @property
+    def tile_size(self) -> int:
+        return _ROWS * self.sides * _BLOCKS
 
 
 class _Place(NamedTuple):
@@ -89,6 +96,24 @@ class _Stream:
         words = [jax.lax.select_n(which, *column) for column in zip(*rows, strict=True)]
         return self.kind.make(words, side, dtype)
 
+    @jax.jit
+    def tiles(self, starts: jax.Array, high: jax.Array) -> jax.Array:
+        """The values of the tiles that start at these numbers, on two more axes, for accelerators.
+
+        One kernel runs each block and writes all its values. Putting them in order is left to
+        whatever reads them, so it costs no pass of its own.
+        """
+        kind = self.kind
+        blocks = jax.lax.broadcasted_iota(np.uint32, (*starts.shape, _BLOCKS), starts.ndim)
+        make = jax.jit(kind.make, static_argnums=2)
+        rows = self.rows(starts[..., None] + blocks, high)
+        sides = [jnp.full_like(blocks, side) for side in range(kind.sides)]
+        made = [make(words, side, kind.dtype) for words in rows for side in sides]
+        shape = (*starts.shape, len(made), _BLOCKS)
+        made = jax.lax.optimization_barrier(made)
+        written = [jnp.broadcast_to(x[..., None, :], shape) for x in made]
+        return jax.lax.select_n(jax.lax.broadcasted_iota(np.int32, shape, starts.ndim), *written)
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def draw(
@@ -104,16 +129,21 @@ def draw(
     drawn, together = {}, []
     for place in _places(leaves):
         x = leaves[place.leaf]
-        may_be_sharded = x.size >= _LARGE and not jax.typeof(x).sharding.mesh.empty
-        if may_be_sharded or x.dtype != kind.dtype or x.size >= 2**31:
+        if x.dtype != kind.dtype or x.size >= 2**31:
             drawn[place.leaf] = _entry_by_entry(stream, place, x)
+        elif x.size >= _LARGE and jax.typeof(x).sharding.mesh.size > 1:
+            drawn[place.leaf] = jax.lax.platform_dependent(
+                x,
+                cpu=functools.partial(_entry_by_entry, stream, place),
+                default=functools.partial(_in_its_shape, stream, place),
+            )
         else:
             together.append(place)
     for run in _runs(together):
-        sizes = [place.entries for place in run]
+        sizes = np.diff([place.low for place in run] + [run[-1].low + run[-1].entries]).tolist()
         pieces = split(_in_tiles(stream, run[0], sum(sizes), leaves[run[-1].leaf]), sizes)
         for place, piece in zip(run, pieces, strict=True):
-            drawn[place.leaf] = piece.reshape(leaves[place.leaf].shape)
+            drawn[place.leaf] = piece[: place.entries].reshape(leaves[place.leaf].shape)
     return [drawn[i] for i in range(len(leaves))]
 
 
@@ -129,6 +159,8 @@ def _places(leaves: Sequence[jax.Array]) -> Iterator[_Place]:
         for length in reversed(leaves[i].shape):
             entries *= length if entries * length < 2**32 else 1
         slabs = leaves[i].size // max(entries, 1)
+        if leaves[i].size >= _LARGE:
+            low += -low % _LARGEST_TILE
         if low + entries >= 2**32:
             low, high = 0, high + 1
         yield _Place(i, low, high, entries)
@@ -136,10 +168,10 @@ def _places(leaves: Sequence[jax.Array]) -> Iterator[_Place]:
 
 
 def _runs(places: Sequence[_Place]) -> list[list[_Place]]:
-    """Groups leaves whose entries follow each other."""
+    """Groups leaves whose entries follow each other, but for a gap of less than a tile."""
     runs = [[place] for place in places[:1]]
     for last, place in itertools.pairwise(places):
-        follows = (place.low, place.high) == (last.low + last.entries, last.high)
+        follows = place.high == last.high and place.low - last.low - last.entries < _LARGEST_TILE
         if follows and place.low + place.entries - runs[-1][0].low <= _ENTRIES_AT_ONCE:
             runs[-1].append(place)
         else:
@@ -152,22 +184,21 @@ def _in_tiles(stream: _Stream, first: _Place, count: int, after: jax.Array) -> j
 
     A CPU draws it once `after` is there, into memory that the gradient no longer needs.
     """
-    kind = stream.kind
-    tile_size = _ROWS * kind.sides * _BLOCKS
+    kind, tile_size = stream.kind, stream.kind.tile_size
     skipped = first.low % tile_size
     # With a single tile on a device, XLA's simplifier goes round in circles for seconds.
     tiles = max(math.ceil((skipped + count) / tile_size), 2 * count_devices(after))
     shape = tiles, _ROWS, kind.sides, _BLOCKS
 
-    def rows_at(tile: jax.Array, block: jax.Array) -> list[list[jax.Array]]:
-        low = np.uint32(first.low - skipped) + tile * np.uint32(tile_size) + block
-        return stream.rows(low, np.uint32(first.high))
+    def start_of(tile: jax.Array) -> jax.Array:
+        return np.uint32(first.low - skipped) + tile * np.uint32(tile_size)
 
     def in_one_loop() -> jax.Array:
         # An XLA kernel for a CPU has only one result. So this is written as if each entry ran its
         # own block, and LLVM moves the cipher out of the loops over rows and sides.
         tile, row, side, block = (jax.lax.broadcasted_iota(np.uint32, shape, i) for i in range(4))
-        return stream.values(rows_at(tile, block), row, side, kind.dtype)
+        rows = stream.rows(start_of(tile) + block, np.uint32(first.high))
+        return stream.values(rows, row, side, kind.dtype)
 
     def in_a_branch() -> jax.Array:
         # On a CPU an optimization barrier does not hold, but a branch does. The label is odd.
@@ -178,16 +209,31 @@ def _in_tiles(stream: _Stream, first: _Place, count: int, after: jax.Array) -> j
         never = functools.partial(jnp.full_like, stream.words, spoiled, kind.dtype, shape)
         return jax.lax.cond(always, in_one_loop, never)
 
-    def in_two_steps() -> jax.Array:
-        # Elsewhere one kernel writes all words, and a second makes the values of them.
-        tile, block = (jax.lax.broadcasted_iota(np.uint32, (tiles, _BLOCKS), i) for i in range(2))
-        written = jax.lax.optimization_barrier(rows_at(tile, block))
-        rows = jax.tree.map(lambda x: jax.lax.broadcast_in_dim(x, shape, (0, 3)), written)
-        row, side = (jax.lax.broadcasted_iota(np.uint32, shape, i) for i in (1, 2))
-        return _drawn_once(stream.values(rows, row, side, kind.dtype))
+    def elsewhere() -> jax.Array:
+        starts = start_of(jax.lax.iota(np.uint32, tiles))
+        return stream.tiles(starts, np.uint32(first.high)).reshape(shape)
 
-    values = jax.lax.platform_dependent(cpu=in_a_branch, default=in_two_steps)
+    values = jax.lax.platform_dependent(cpu=in_a_branch, default=elsewhere)
     return values.ravel()[skipped : skipped + count]
+
+
+def _in_its_shape(stream: _Stream, place: _Place, like: jax.Array) -> jax.Array:
+    """A leaf of (300, 128) is drawn as (300, 2) tiles of 64, which XLA shards like the leaf."""
+    tile_size = stream.kind.tile_size
+    fitting = [i for i in range(like.ndim) if math.prod(like.shape[i:]) % tile_size == 0]
+    if not fitting:
+        return _entry_by_entry(stream, place, like)
+    grid = (*like.shape[: fitting[-1]], math.prod(like.shape[fitting[-1] :]) // tile_size)
+
+    def values(stream: _Stream) -> jax.Array:
+        numbers, _ = _counters(jnp.zeros(grid, np.uint32))
+        starts = np.uint32(place.low) + numbers * np.uint32(tile_size)
+        return stream.tiles(starts, np.uint32(place.high)).reshape(like.shape)
+
+    sharding = jax.typeof(like).sharding
+    if axes := sharding.mesh.explicit_axes:
+        return jax.sharding.auto_axes(values, axes=axes, out_sharding=sharding)(stream)
+    return values(stream) + jnp.zeros_like(like)
 
 
 def _entry_by_entry(stream: _Stream, place: _Place, like: jax.Array) -> jax.Array:

@@ -93,14 +93,25 @@ BY_FILE = {
     ],
     "_clipping/_bounds.py": [
         (
+            "approximate arithmetic has room",
+            "_APPROXIMATION = 1 + 2.0**-19",
+            "_APPROXIMATION = 1",
+            "an_accelerator_leaves_room",
+        ),
+        (
             "clipping aims below the bound",
             "_SLACK = 1 + 2.0**-21",
             "_SLACK = 1",
             "the_rounding_of_the_weight",
-        )
+        ),
     ],
     "_clipping/_microbatches.py": [
-        ("an overlap counts once", "cut(mask) & fresh", "cut(mask)", "losses_aux_and_masks")
+        (
+            "what fills a piece is masked",
+            "ranks[None] < real_rows[:, None]",
+            "ranks[None] <= real_rows[:, None]",
+            "losses_aux_and_masks",
+        )
     ],
     "_per_example/_trace/_isolation.py": [
         (
@@ -120,7 +131,7 @@ BY_FILE = {
     "_per_example/_gradients.py": [
         (
             "collectives are refused",
-            "    refuse_collectives(jaxpr.jaxpr)\n",
+            "        refuse_collectives(jaxpr.jaxpr)\n",
             "",
             "a_collective_in_the_loss",
         )
@@ -135,6 +146,12 @@ BY_FILE = {
     ],
     "_per_example/_norms/_holders.py": [
         ("built sums are exact", ', 1, precision="highest"', ", 1", "products_on_a_cpu_ignore"),
+        (
+            "a built gradient with no weight adds nothing",
+            "jnp.where(is_added, self.entries, 0)",
+            "self.entries",
+            "built_gradients_keep_the_bound",
+        ),
         (
             "repeated ids are merged",
             "if self.ids.shape[-1] > 1:",

@@ -44,8 +44,8 @@ BY_FILE = {
         ),
         (
             "a load starts from zero",
-            "jnp.where(moment.is_first, moment.step, memory.correlated_since)",
-            "memory.correlated_since",
+            "jnp.where(moment.is_first, moment.step, self.correlated_since)",
+            "self.correlated_since",
             "each_load_starts_its_correlation",
         ),
         (
@@ -53,6 +53,28 @@ BY_FILE = {
             "jnp.where(is_accepted, new, old)",
             "new",
             "a_refused_step_stores_nothing",
+        ),
+    ],
+    "_privacy/_schemes/_redrawn.py": [
+        (
+            "redrawn: a load starts from zero",
+            "jnp.where(step >= since, by_age[age], 0)",
+            "by_age[age]",
+            "redrawn_noise_follows_its_formula",
+        ),
+        (
+            "redrawn: a block has one key",
+            "        return self.cycle\n",
+            "        return 1\n",
+            "redrawn_noise_follows_its_formula",
+        ),
+    ],
+    "_privacy/_schemes/_block_strategy.py": [
+        (
+            "redrawn: no column is longer than 1",
+            "_column_lengths(rounded).max() <= _LONGEST_COLUMN",
+            "True",
+            "no_column_of_the_strategy",
         ),
     ],
     "_privacy/_random/_cipher.py": [
@@ -168,7 +190,7 @@ BY_FILE = {
         ),
         (
             "each step has its own noise",
-            "gaussian_like(body.noise_secret, step,",
+            "gaussian_like(key, step,",
             "gaussian_like(body.memory_secret, 0 * step,",
             "through_the_optimizer_every_part",
         ),

@@ -36,7 +36,7 @@ BY_FILE = {
     "_privacy/_loading/_batches.py": [
         (
             "each step's noise has its own key",
-            'self.secret, position, b"noise"',
+            'self.secret, first_with_key, b"noise"',
             'self.secret, 0, b"noise"',
             "a_batch_holds_the_secret_of_no",
         ),

@@ -1,0 +1,44 @@
+"""A loop that stops early, and still has a derivative."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optix_ops import _jaxpr
+from optix_ops._trees import PyTree
+from optix_ops._varying import vary_with
+
+
+def repeat(
+    body: Callable[[jax.Array, PyTree], PyTree], start: PyTree, count: jax.Array, *, at_most: int
+) -> PyTree:
+    """`lax.fori_loop(0, count, body, start)` for a traced `count`, which `jax.grad` refuses.
+
+    A scan of `at_most` branches would do for both. But XLA copies the state in each branch that is
+    skipped, and `jax.vmap` skips none. So only the derivative is taken that way.
+    """
+    first, start = vary_with((jnp.zeros((), np.int32), start), count)
+    # A custom derivative must get all that the body reads as arguments.
+    traced = jax.make_jaxpr(jax.jit(body))(first, start)
+    program, structure = traced.jaxpr, jax.tree.structure(start)
+
+    def step(read: Sequence[jax.Array], i: jax.Array, state: PyTree) -> PyTree:
+        results = _jaxpr.evaluate(program, read, [i, *jax.tree.leaves(state)])
+        return jax.tree.unflatten(structure, results)
+
+    @jax.custom_jvp
+    def up_to(count: jax.Array, read: Sequence[jax.Array], state: PyTree) -> PyTree:
+        first = jnp.zeros_like(count)
+        return jax.lax.fori_loop(first, count, lambda i, x: step(read, i, x), state)
+
+    def skipping(count: jax.Array, read: Sequence[jax.Array], state: PyTree) -> PyTree:
+        def visit(state: PyTree, i: jax.Array) -> tuple[PyTree, None]:
+            return jax.lax.cond(i < count, lambda x: step(read, i, x), lambda x: x, state), None
+
+        numbers = jnp.zeros_like(count) + jnp.arange(at_most, dtype=np.int32)
+        return jax.lax.scan(jax.checkpoint(visit), state, numbers)[0]
+
+    up_to.defjvp(lambda primals, tangents: jax.jvp(skipping, primals, tangents))
+    return up_to(count.astype(np.int32), list(traced.consts), start)
