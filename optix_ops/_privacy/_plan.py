@@ -70,8 +70,10 @@ class PrivacyPlan:
       spent: dp-accounting's events for earlier releases from the same data. Every epsilon of this
         plan includes them, the budget too.
       bands: over how many steps the noise is correlated, so that it partly cancels. 1 is plain
-        DP-SGD. "auto" takes the best of 1 to 16 for `epsilon`. The state holds `bands - 1` arrays
-        like the parameters.
+        DP-SGD. "auto" takes the best for `epsilon`: of up to 16, or without `store_noise` of 128.
+      store_noise: whether the state holds the noise of the last `bands - 1` steps, each as large as
+        the parameters. If not, a step draws three earlier steps' noise again, and the state does
+        not grow with the model.
       num_people: in place of `num_examples`, to protect all the rows of each person together.
       rows_per_person: with `num_people`, the most rows that a sampled person gives to a step. The
         mean of their gradients is clipped as one.
@@ -114,6 +116,7 @@ class PrivacyPlan:
         steps: int | None = None,
         spent: "Iterable[DpEvent] | DpEvent" = (),
         bands: int | Literal["auto"] = 1,
+        store_noise: bool = True,
         num_people: int | None = None,
         rows_per_person: int | None = None,
         runs: int = 1,
@@ -136,6 +139,7 @@ class PrivacyPlan:
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
             bands=bands,
+            store_noise=store_noise,
             spent=spent,
             extras=Extras.parse(metrics, metrics_share, clip_quantile),
         )
@@ -188,6 +192,11 @@ class PrivacyPlan:
         return self._settings.scheme.cycle
 
     @property
+    def store_noise(self) -> bool:
+        """Whether the state holds past noise. With one band it never does."""
+        return self._settings.scheme.stores_noise
+
+    @property
     def batch_size(self) -> int:
         """The expected size of a batch."""
         return self._settings.scheme.batch_size
@@ -217,6 +226,7 @@ class PrivacyPlan:
         names = ["num_people", "rows_per_person"] if self.num_people else ["num_examples"]
         names += ["batch_size", "clip_norm", "delta", "noise_multiplier", "steps"]
         names += ["runs"] * (self.runs > 1) + ["bands"] * (self.bands > 1)
+        names += ["store_noise"] * (self.bands > 1 and not self.store_noise)
         names += ["spent"] * bool(self.spent)
         return f"{_NAME}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
@@ -238,7 +248,7 @@ class PrivacyPlan:
           wrt: the gradient's, so that no state is kept for the other leaves. `inner` gets `None` in
             their places. With this or without, their updates are exactly zero.
           key: for tests. By default each `load` draws a secret from the operating system. With a
-            JAX key or an integer a run repeats bit for bit, and nothing is guaranteed.
+            JAX key or an integer a run repeats its batches and noise, and nothing is guaranteed.
         """
         name = f"{_NAME}.optimizer"
         if not all(callable(getattr(inner, method, None)) for method in ("init", "update")):

@@ -114,6 +114,7 @@ def parse_settings(
     epsilon: float | None,
     noise_multiplier: float | None,
     bands: int | Literal["auto"],
+    store_noise: bool,
     spent: "Iterable[DpEvent] | DpEvent",
     extras: Extras,
 ) -> Settings:
@@ -134,7 +135,8 @@ def parse_settings(
         assert epsilon is not None
         return Goal(scheme, _room(scheme, length, int(runs)), earlier, epsilon, float(delta))
 
-    scheme = _choice.choose(population, batch_size, bands, length, goal_for if epsilon else None)
+    goal = goal_for if epsilon else None
+    scheme = _choice.choose(population, batch_size, bands, store_noise, length, goal)
     noise = calibrate(goal_for(scheme)) if noise_multiplier is None else noise_multiplier
     check_number(_NAME, "noise_multiplier", noise, at_least=0)
     return Settings(

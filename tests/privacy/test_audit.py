@@ -201,8 +201,20 @@ def audited_by_the_best_linear_test(seen_out, seen_in):
         (BANDS, with_the_state_published),
         (BANDS, resumed),
         (BANDS | {"runs": 2}, forked),
+        (BANDS | {"store_noise": False}, straight),
+        (BANDS | {"store_noise": False}, resumed),
     ],
-    ids=["forks", "examples", "people", "bands", "published", "resumed", "banded forks"],
+    ids=[
+        "forks",
+        "examples",
+        "people",
+        "bands",
+        "published",
+        "resumed",
+        "banded forks",
+        "redrawn",
+        "redrawn and resumed",
+    ],
 )
 def test_the_attack_on_a_checked_run_comes_near_its_claim_and_stays_under_it(settings, program):
     claimed, found = audited_checked_run(settings, program)

@@ -87,5 +87,5 @@ def test_a_scheme_of_its_own_trains_accounts_and_reports(plan):
 def test_a_run_of_one_scheme_cannot_go_on_under_another(plan):
     state = plan.optimizer(optax.identity()).init(np.zeros(3, "f"))
     banded = ox.PrivacyPlan(**SETTINGS, noise_multiplier=plan.noise_multiplier, bands=3)
-    with pytest.raises(ValueError, match="of another plan, with scheme="):
+    with pytest.raises(ValueError, match="of another plan, with another kind of noise"):
         banded.load(np.arange(12), state)

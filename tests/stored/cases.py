@@ -74,6 +74,7 @@ CASES = {
     "checked_3": checked(EXAMPLES),
     "checked_metrics_3": checked(EXAMPLES | {"metrics": {"loss": (-1, 1)}, "clip_quantile": 0.5}),
     "checked_bands_people_3": checked(BANDS_AND_PEOPLE),
+    "checked_redrawn_3": checked(EXAMPLES | {"bands": 3, "store_noise": False}),
 }
 
 

@@ -33,7 +33,7 @@ class Body(NamedTuple, Generic[AnyWords]):
         and the state's `skipped_turns` and `lost_steps` from then on.
       noise_multiplier: the bits of the run's, as a float32.
       load_id: which `load` made the batch.
-      noise_secret: the key of this step's noise, and of no other's.
+      noise_secret: the key of this step's noise, and of no other's outside its block.
       memory_secret: the key under which this `load` stores past noise.
     """
 

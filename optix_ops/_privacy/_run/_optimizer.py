@@ -231,18 +231,24 @@ class CheckedOptimizer:
         is_accepted: jax.Array,
     ) -> _Release:
         # A memory has a place for each leaf that is held. Frozen ones get noise, which is dropped.
-        padded = gradient.layout if self.scheme.cycle > 1 else None
+        padded = gradient.layout if self.scheme.stores_noise else None
         sums, names = gradient.of_all_held() if padded else (gradient.sums, gradient.names)
         step, first_step = jnp.asarray(state.private_steps), body.counts[1].astype(np.int32)
         is_first = jnp.any(body.load_id != state.load_id) | (step == first_step)
-        moment = Moment(step, is_first, body.memory_secret)
         multiplier = jax.lax.bitcast_convert_type(body.noise_multiplier[0], np.float32)
         batch_size = float(self.terms.batch_size)
 
         # The readings are one more leaf. Their noise is never correlated.
         noised = [*sums.values, readings.sums] if readings else sums.values
-        fresh = gaussian_like(body.noise_secret, step, noised, names, self.terms.noise_multiplier)
-        extras = {}
+        if self.scheme.steps_per_key > 1:  # Numbers that are drawn again must serve the same entry.
+            names = [*names, repr([(x.shape, x.dtype.kind == "c") for x in noised])]
+
+        def draw(step: jax.Array) -> list[jax.Array]:
+            key, tail = body.noise_secret, self.terms.noise_multiplier
+            return gaussian_like(key, step, noised, names, tail)
+
+        moment = Moment(step, is_first, body.memory_secret, lambda t: draw(t)[: len(sums.values)])
+        fresh, extras = draw(step), {}
         if readings:
             noisy_sums = readings.sums + multiplier * self.extras.gauge_noise * fresh.pop()
             extras = self.extras.released(noisy_sums / batch_size, sums.bound)

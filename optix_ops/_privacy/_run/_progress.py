@@ -106,8 +106,12 @@ def _check_same_plan(function: str, recorded: Terms, settings: Settings) -> None
     planned = settings.terms
     names = Terms._fields[: _state.BINDING_TERMS]
     differing = [name for name in names if getattr(recorded, name) != getattr(planned, name)]
-    if differing != ["scheme"]:  # It follows from the arguments, which say more.
-        differing = [name for name in differing if name != "scheme"]
+    if differing == ["scheme"]:
+        raise ValueError(
+            f"{function}: the state is of another plan, with another kind of noise. Resume with "
+            "the store_noise= that the run began with."
+        )
+    differing = [name for name in differing if name != "scheme"]  # The arguments say more.
     if recorded.noise_multiplier != planned.noise_multiplier and (
         differing or not settings.can_adopt(recorded)
     ):

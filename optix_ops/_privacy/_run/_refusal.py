@@ -90,9 +90,16 @@ def _lower_for_cpu(
     # Under `shard_map` the context is of another kind, which does not count devices.
     is_on_one_device = getattr(module.axis_context, "num_devices", None) == 1
     is_exported = module.lowering_parameters.for_export
-    if may_raise and is_on_one_device and not is_exported and not _donates(module.module):
+    is_kept = is_exported or _callback_would_cost_the_cache()
+    if may_raise and is_on_one_device and not is_kept and not _donates(module.module):
         return mlir.lower_fun(_raise_by_callback, multiple_results=False)(context, *operands)
     return operands[:1]
+
+
+def _callback_would_cost_the_cache() -> bool:
+    """Before jax 0.11, the persistent compilation cache leaves out a program that has one."""
+    is_on = jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache
+    return bool(is_on) and jax.__version_info__ < (0, 11)
 
 
 def _donates(module: ir.Module) -> bool:

@@ -52,10 +52,23 @@ class BandedMemory(NamedTuple):
         A memory that was reset, or taken from another step, shows in any leaf. So the seal reads
         one leaf, and the cheapest.
         """
-        smallest = sorted((x for x in self.past_noise if x.size), key=np.size)[:1]
+        smallest = sorted((x for x in self.past_noise if x.size), key=lambda x: x.size)[:1]
         words = _bits(jnp.asarray(self.band_weights, np.float32)), *smallest, self.correlated_since
         sums = [jnp.asarray(x).astype(np.uint32).sum(dtype=np.uint32) for x in (*words, step)]
         return self._replace(memory_seal=sum(sums[1:], sums[0]))
+
+    def start_of_correlation(self, moment: Moment) -> jax.Array:
+        """The first step whose noise this one takes back."""
+        return jnp.where(moment.is_first, moment.step, self.correlated_since)
+
+    def after(
+        self, moment: Moment, past_noise: list[jax.Array], is_accepted: jax.Array
+    ) -> "BandedMemory":
+        """The memory for the next step. If this one is refused, `past_noise` must be the old."""
+        since = jnp.where(is_accepted, self.start_of_correlation(moment), self.correlated_since)
+        memory = self._replace(past_noise=past_noise, correlated_since=since)
+        seal = memory.sealed(moment.step + 1).memory_seal
+        return memory._replace(memory_seal=jnp.where(is_accepted, seal, self.memory_seal))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +81,7 @@ class Banded(Poisson):
     """
 
     name = "banded"
+    stores_noise = True
 
     def _indices(self, places: NDArray[np.int64], run_id: Words, step: int) -> NDArray[np.int64]:
         salt = secret_words(run_id, 0, b"groups", 1)
@@ -85,6 +99,9 @@ class Banded(Poisson):
 
     def variance(self, steps: int) -> float:
         return best_strategy(self.cycle, steps).variance
+
+    def error(self, steps: int) -> float:
+        return best_strategy(self.cycle, steps).error
 
     def init_memory(self, params: PyTree, steps: int) -> BandedMemory:
         # Rounded towards zero, so that their norm stays at most 1.
@@ -111,8 +128,7 @@ class Banded(Poisson):
         parts, memory = real_parts(fresh), jax.tree.map(jnp.asarray, memory)
         _check_shapes(memory.past_noise, parts)
         memory = memory._replace(past_noise=list(map(_sharded_like, memory.past_noise, parts)))
-        since = jnp.where(moment.is_first, moment.step, memory.correlated_since)
-        c = memory.band_weights
+        c, since = memory.band_weights, memory.start_of_correlation(moment)
         noise = [x / c[0].astype(x.dtype) for x in _less_the_past(parts, memory, moment, since)]
 
         place = moment.step % (self.cycle - 1)
@@ -123,10 +139,7 @@ class Banded(Poisson):
             # Read before the place is written, so that XLA need not copy all places.
             kept = jax.lax.optimization_barrier(jnp.where(is_accepted, new, old))
             past_noise.append(jax.lax.dynamic_update_index_in_dim(past, kept, place, 0))
-        since = jnp.where(is_accepted, since, memory.correlated_since)
-        seal = BandedMemory(c, past_noise, since, since).sealed(moment.step + 1).memory_seal
-        seal = jnp.where(is_accepted, seal, memory.memory_seal)
-        return joined_like(fresh, noise), BandedMemory(c, past_noise, since, seal)
+        return joined_like(fresh, noise), memory.after(moment, past_noise, is_accepted)
 
 
 def _less_the_past(
@@ -152,7 +165,7 @@ def _less_the_past(
         for w, past in zip(fresh, memory.past_noise, strict=True)
     ]
     ages = jnp.arange(1, places + 1, dtype=np.int32)
-    return jax.lax.scan(take_back, vary_with(start, (memory, moment)), ages)[0]
+    return jax.lax.scan(take_back, vary_with(start, (memory, moment.step, moment.secret)), ages)[0]
 
 
 def _sharded_like(past: jax.Array, fresh: jax.Array) -> jax.Array:

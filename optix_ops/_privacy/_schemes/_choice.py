@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 
-from optix_ops._checks import check_integer
+from optix_ops._checks import check_flag, check_integer
 from optix_ops._privacy._accounting import _calibration
 from optix_ops._privacy._accounting._calibration import Goal
 from optix_ops._privacy._schemes._banded import Banded
 from optix_ops._privacy._schemes._poisson import Poisson
+from optix_ops._privacy._schemes._redrawn import Redrawn
 from optix_ops._privacy._schemes._scheme import Scheme
-from optix_ops._privacy._schemes._strategy import best_strategy
 
 # Each band holds a copy of the parameters, and gains less than the one before.
-_MOST_AUTOMATIC = 16
+_AUTOMATIC = range(1, 17)
+# Without stored noise bands are free. The error changes slowly with them, so steps of a third do.
+_AUTOMATIC_WITHOUT_MEMORY = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 # The search for the coefficients takes seconds from here on, and grows with the square.
 _MOST_BANDS = 1024
 # So many of the best by a rough calibration get an exact one.
@@ -22,12 +24,15 @@ def choose(
     population: int,
     batch_size: int,
     bands: int | str,
+    store_noise: bool,
     steps: int,
     goal_for: Callable[[Scheme], Goal] | None,
 ) -> Scheme:
     """`goal_for` says what a scheme would have to meet, if the plan has an epsilon."""
+    check_flag("PrivacyPlan", "store_noise", store_noise)
+    kind = Banded if store_noise else Redrawn
     if not isinstance(bands, str):
-        return _with_bands(population, batch_size, bands)
+        return _with_bands(kind, population, batch_size, bands)
     if bands != "auto":
         raise ValueError(f'PrivacyPlan: bands must be an integer or "auto", got {bands!r}.')
     if goal_for is None:
@@ -35,12 +40,13 @@ def choose(
             'PrivacyPlan: bands="auto" finds the best for an epsilon, and this plan has a '
             "noise_multiplier. Give a number, such as the first plan's bands."
         )
-    most = min(_MOST_AUTOMATIC, population // batch_size, steps)
-    choices = [_with_bands(population, batch_size, bands) for bands in range(1, most + 1)]
+    most = min(population // batch_size, steps)
+    counts = {min(x, most) for x in (_AUTOMATIC if store_noise else _AUTOMATIC_WITHOUT_MEMORY)}
+    choices = [_with_bands(kind, population, batch_size, bands) for bands in sorted(counts)]
     return _with_least_error(choices, steps, goal_for)
 
 
-def _with_bands(population: int, batch_size: int, bands: int) -> Scheme:
+def _with_bands(kind: type[Banded], population: int, batch_size: int, bands: int) -> Scheme:
     check_integer("PrivacyPlan", "bands", bands, at_least=1)
     if bands > population // batch_size:
         raise ValueError(
@@ -50,10 +56,10 @@ def _with_bands(population: int, batch_size: int, bands: int) -> Scheme:
         )
     if bands > _MOST_BANDS:
         raise ValueError(
-            f"PrivacyPlan: bands must be at most {_MOST_BANDS}, got {bands}. The state holds a "
-            'copy of the parameters for each band. Take fewer, or bands="auto".'
+            f"PrivacyPlan: bands must be at most {_MOST_BANDS}, got {bands}. Their coefficients "
+            'would take minutes to find. Take fewer, or bands="auto".'
         )
-    return (Poisson if bands == 1 else Banded)(population, batch_size, cycle=int(bands))
+    return (Poisson if bands == 1 else kind)(population, batch_size, cycle=int(bands))
 
 
 def _with_least_error(
@@ -65,7 +71,7 @@ def _with_least_error(
     """
 
     def error(calibrate: Callable[[Goal], float], scheme: Scheme) -> float:
-        return calibrate(goal_for(scheme)) ** 2 * best_strategy(scheme.cycle, steps).error
+        return calibrate(goal_for(scheme)) ** 2 * scheme.error(steps)
 
     finalists = sorted(choices, key=lambda x: error(_calibration.rough_noise, x))[:_FINALISTS]
     return min(finalists, key=lambda x: error(_calibration.calibrate, x))

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
@@ -21,11 +21,13 @@ class Moment(NamedTuple):
       step: how many steps the run has taken before it.
       is_first: whether the step before was of another `load`, whose memory cannot be read.
       secret: that of this `load`, under which to keep whatever the memory holds of the noise.
+      fresh_at: the standard normal numbers of an earlier step, if that had this step's key.
     """
 
     step: jax.Array
     is_first: jax.Array
     secret: jax.Array
+    fresh_at: Callable[[jax.Array], list[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Scheme(abc.ABC):
 
     # A state records it, so that no plan of another scheme goes on with the run. It never changes.
     name: ClassVar[str]
+    # Whether its memory has a place for each entry of the parameters.
+    stores_noise: ClassVar[bool] = False
 
     population: int
     batch_size: int
@@ -67,6 +71,15 @@ class Scheme(abc.ABC):
     @abc.abstractmethod
     def describe(self, steps: int, cycles: int, units: str) -> str:
         """The report's sentences on so many steps, with all that `release` needs but the noise."""
+
+    @property
+    def steps_per_key(self) -> int:
+        """The steps are cut into blocks of so many, and each block has one key for its noise."""
+        return 1
+
+    def error(self, steps: int) -> float:
+        """The variance of the sum of the noise so far, in the terms of `variance`."""
+        return (steps + 1) / 2
 
     def variance(self, steps: int) -> float:
         """That of a step's noise, on average over a run, if that of the fresh noise is 1."""

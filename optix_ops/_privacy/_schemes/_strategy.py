@@ -32,7 +32,7 @@ class Strategy(NamedTuple):
 
     Attributes:
       variance: that of a step's noise.
-      error: that of the sum of the noise so far. For independent noise it is `(steps + 1) / 2`.
+      error: that of the sum of the noise so far.
     """
 
     coefficients: tuple[float, ...]
@@ -42,8 +42,6 @@ class Strategy(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def best_strategy(bands: int, steps: int) -> Strategy:
-    if bands == 1:
-        return Strategy((1.0,), 1.0, (steps + 1) / 2)
     from scipy import optimize  # It is slow to import.
 
     # The start is the series of (1 - x)^-0.5, whose square is the sum so far: 1, 1/2, 3/8, ...
