@@ -57,7 +57,7 @@ def run_of(
     return steps.__next__, round(np.mean([ox.reveal(batch.mask).sum() for batch in batches]))
 
 
-def plan_of(**sizes: int) -> ox.PrivacyPlan:
+def plan_of(**sizes: int | bool) -> ox.PrivacyPlan:
     steps = ROUNDS + 1
     return ox.PrivacyPlan(
         steps=steps, noise_multiplier=NOISE, clip_norm=CLIP_NORM, delta=1e-5, **sizes
@@ -67,14 +67,24 @@ def plan_of(**sizes: int) -> ox.PrivacyPlan:
 def bands() -> None:
     for name in "cnn", "encoder":
         size = BATCH_SIZES[name]
-        work = workload(name, 16 * size)
-        # With 16 bands each step takes a whole group, so both plans have batches of `size` rows.
-        rivals = {
-            "1": run_of(workload(name), plan_of(num_examples=size, batch_size=size))[0],
-            "16": run_of(work, plan_of(num_examples=16 * size, batch_size=size, bands=16))[0],
-        }
-        seconds = time_in_turn(rivals, ROUNDS, 0)
-        print(f"{name}: 16 bands take {seconds['16'] / seconds['1']:.2f}x the time of one")
+        work, sizes = workload(name, 256 * size), {"num_examples": 256 * size, "batch_size": size}
+        kinds = {"1": {}, "stored": {"bands": 16}, "redrawn": {"bands": 16, "store_noise": False}}
+        runs = {kind: run_of(work, plan_of(**sizes, **more)) for kind, more in kinds.items()}
+        seconds = time_in_turn({kind: run for kind, (run, _) in runs.items()}, ROUNDS, 0)
+        for kind in "stored", "redrawn":
+            print(f"{name}: 16 bands, {kind}, take {seconds[kind] / seconds['1']:.2f}x one")
+
+
+def errors() -> None:
+    """The root of the mean squared sum of the noise so far, in units of the bound."""
+    for batches, epochs, epsilon in (117, 10, 3), (256, 8, 8), (1000, 2, 3):
+        found = []
+        for more in {}, {"bands": "auto"}, {"bands": "auto", "store_noise": False}:
+            sizes = {"num_examples": 256 * batches, "batch_size": 256, "epochs": epochs}
+            plan = ox.PrivacyPlan(**sizes, epsilon=epsilon, delta=1e-5, clip_norm=1, **more)
+            error = plan.noise_multiplier * plan._settings.scheme.error(plan.steps) ** 0.5
+            found.append(f"{error:.2f} with {plan.bands} bands")
+        print(f"{batches} steps x {epochs}, epsilon {epsilon}: {', '.join(found)} and no memory")
 
 
 def people() -> None:
@@ -147,7 +157,7 @@ def accountant() -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (layers, tables, bands, people, loader, accountant)}
+    parts = {f.__name__: f for f in (layers, tables, bands, errors, people, loader, accountant)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     names = parser.parse_args().parts

@@ -8,9 +8,9 @@ import runpy
 import jax
 import numpy as np
 import optax
-from private_step import ours, plain
+from private_step import mean_seconds, ours, plain
 from private_workloads import Workload
-from timing import hardware, time_in_turn
+from timing import hardware
 
 NAME = "distilbert/distilgpt2"
 
@@ -40,7 +40,7 @@ def main() -> None:
     tokens = jax.random.randint(jax.random.key(0), (args.batch_size, args.length + 1), 0, 50_000)
     work = Workload(loss, params, (tokens[:, :-1], tokens[:, 1:]))
     steps = {"plain": plain(work), "optix_ops": ours(work)}
-    seconds = time_in_turn({name: step.run for name, step in steps.items()}, rounds=7)
+    seconds = mean_seconds(steps, 12, 0)
     for name, step in steps.items():
         print(
             f"{name:10} {seconds[name]:6.2f} s ({seconds[name] / seconds['plain']:.2f}x)  "

@@ -1,19 +1,26 @@
 """The whole private step, noise included, beside the plain step and other libraries' steps.
 
+Ours loads a new padded Poisson sample for each step. All other steps repeat one batch of the
+expected size, so no other library pays for loading or padding here.
+
 For each workload this prints the time, the compiled program's temporary memory and the time to
 trace and compile. jax-privacy is tried with microbatches of 1, 16 and the whole batch, and the
 fastest is shown. Opacus is measured against PyTorch's own plain step, if it is installed.
 """
 
 import argparse
+import functools
 import importlib.util
+import itertools
 import pathlib
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from private_workloads import Workload, workload
 from timing import hardware, time_in_turn
@@ -22,6 +29,11 @@ import optix_ops as ox
 
 WORKLOADS = "mlp", "cnn", "encoder", "decoder"
 RATE, CLIP_NORM, NOISE = 0.01, 1.0, 1.0
+SGD = optax.sgd(RATE)
+# From this many batches on, a sample's size varies within 2% as much as in any larger data set.
+BATCHES_AN_EPOCH = 32
+# More than any measurement takes.
+STEPS = 100_000
 # The inputs and the labels, as they are or in an `ox.Batch`.
 Rows = tuple[jax.Array, jax.Array] | ox.Batch
 Gradient = Callable[[optax.Params, Rows], optax.Updates]
@@ -37,13 +49,9 @@ def compiled(
     work: Workload,
     grad: Gradient,
     tx: optax.GradientTransformation,
-    batch_for: Callable[[optax.OptState], Rows] | None = None,
+    load: Callable[[optax.OptState], Iterable[Rows]] | None = None,
 ) -> Step:
-    """A training step that updates its own parameters in place.
-
-    Each run is a first step, on the workload's batch or on `batch_for(state)`. So a private one
-    repeats its noise, which suits a timing and no training.
-    """
+    """A step that updates its parameters and state in place, on `load(state)` or on one batch."""
 
     def step(
         params: optax.Params, state: optax.OptState, batch: Rows
@@ -51,39 +59,48 @@ def compiled(
         updates, state = tx.update(grad(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
-    params, state = jax.tree.map(jnp.copy, work.params), tx.init(work.params)
-    batch = jax.device_put(batch_for(state)) if batch_for else work.batch
-    jax.clear_caches()
-    start = time.perf_counter()
-    program = jax.jit(step, donate_argnums=0).lower(params, state, batch).compile()
+    run = jax.tree.map(jnp.copy, (work.params, tx.init(work.params)))
+    batches = iter(load(run[1]) if load else itertools.repeat(work.batch))
+    first, start = next(batches), time.perf_counter()
+    program = jax.jit(step, donate_argnums=(0, 1)).lower(*run, first).compile()
     seconds = time.perf_counter() - start
-
-    def run() -> optax.Params:
-        nonlocal params
-        params, _ = program(params, state, batch)
-        return params
-
-    return Step(run, program.memory_analysis().temp_size_in_bytes / 1e6, seconds)
+    runs = itertools.accumulate(
+        itertools.chain([first], batches), lambda run, batch: program(*run, batch), initial=run
+    )
+    next(runs)
+    return Step(runs.__next__, program.memory_analysis().temp_size_in_bytes / 1e6, seconds)
 
 
 def plain(work: Workload) -> Step:
-    return compiled(work, jax.grad(work.loss), optax.sgd(RATE))
+    jax.clear_caches()
+    return compiled(work, jax.grad(work.loss), SGD)
 
 
-def ours(work: Workload, microbatch_size: int | None = None) -> Step:
-    """A plan's step. Its batch is the whole workload, so that all rivals have the same rows."""
-    size = len(work.batch[0])
+def sampling(work: Workload) -> tuple[ox.PrivacyPlan, tuple[np.ndarray, np.ndarray]]:
+    """A plan whose samples have the size of the workload's batch on average, and its data."""
+    data = jax.tree.map(lambda x: np.concatenate([np.asarray(x)] * BATCHES_AN_EPOCH), work.batch)
     plan = ox.PrivacyPlan(
-        num_examples=size,
-        batch_size=size,
-        steps=1,
+        num_examples=len(data[0]),
+        batch_size=len(work.batch[0]),
+        steps=STEPS,
         noise_multiplier=NOISE,
         clip_norm=CLIP_NORM,
         delta=1e-5,
     )
+    return plan, data
+
+
+def ours(work: Workload, microbatch_size: int | None = None) -> Step:
+    plan, data = sampling(work)
     grad = plan.clipped_grad(work.loss, microbatch_size=microbatch_size)
-    tx = plan.optimizer(optax.sgd(RATE))
-    return compiled(work, grad, tx, lambda state: plan.load(work.batch, state)[0])
+    jax.clear_caches()
+    return compiled(work, grad, plan.optimizer(SGD), functools.partial(plan.load, data))
+
+
+def mean_seconds(steps: dict[str, Step], rounds: int, turn_seconds: float) -> dict[str, float]:
+    """A median would hide the few samples that need one more piece."""
+    calls = {name: step.run for name, step in steps.items()}
+    return time_in_turn(calls, rounds, turn_seconds, statistics.mean)
 
 
 def optax_contrib(work: Workload) -> Step:
@@ -94,20 +111,25 @@ def optax_contrib(work: Workload) -> Step:
     return compiled(work, each, optax.contrib.dpsgd(RATE, CLIP_NORM, NOISE, jax.random.key(0)))
 
 
-def jax_privacy(work: Workload) -> Iterator[tuple[str, Step]]:
+def jax_privacy_at(
+    work: Workload, microbatch_size: int, inner: optax.GradientTransformation = SGD
+) -> Step:
     from jax_privacy import clipping, noise_addition
 
-    size, steps = len(work.batch[0]), {}
-    for microbatch_size in (1, 16, size):
-        grad = clipping.clipped_grad(
-            work.loss, l2_clip_norm=CLIP_NORM, normalize_by=size, microbatch_size=microbatch_size
-        )
-        noise = noise_addition.gaussian_privatizer(
-            stddev=NOISE * CLIP_NORM / size, prng_key=jax.random.key(0)
-        )
-        name = f"jax-privacy, microbatches of {microbatch_size}"
-        steps[name] = compiled(work, grad, optax.chain(noise, optax.sgd(RATE)))
-    seconds = time_in_turn({name: step.run for name, step in steps.items()}, rounds=3)
+    size = len(work.batch[0])
+    grad = clipping.clipped_grad(
+        work.loss, l2_clip_norm=CLIP_NORM, normalize_by=size, microbatch_size=microbatch_size
+    )
+    noise = noise_addition.gaussian_privatizer(
+        stddev=NOISE * CLIP_NORM / size, prng_key=jax.random.key(0)
+    )
+    return compiled(work, grad, optax.chain(noise, inner))
+
+
+def jax_privacy(work: Workload) -> Iterator[tuple[str, Step]]:
+    sizes = 1, 16, len(work.batch[0])
+    steps = {f"jax-privacy, microbatches of {n}": jax_privacy_at(work, n) for n in sizes}
+    seconds = mean_seconds(steps, 2, 0)
     best = min(seconds, key=seconds.__getitem__)
     yield best, steps[best]
 
@@ -117,12 +139,11 @@ def measure(name: str, peers: bool, rounds: int) -> dict[str, float]:
     work = workload(name)
     steps = {"plain": plain(work), "optix_ops": ours(work)}
     # The peers' gigabytes disturb the allocator and the caches, so they get turns of their own.
-    seconds = time_in_turn({label: step.run for label, step in steps.items()}, rounds, 0.2)
+    seconds = mean_seconds(steps, rounds, 0.2)
     ratios = {label: seconds[label] / seconds["plain"] for label in steps}
     if peers:
         others = {"optax.contrib": optax_contrib(work), **dict(jax_privacy(work))}
-        calls = {label: step.run for label, step in {"plain": steps["plain"], **others}.items()}
-        theirs = time_in_turn(calls, max(3, rounds // 5), 0.2)
+        theirs = mean_seconds({"plain": steps["plain"], **others}, max(3, rounds // 5), 0.2)
         ratios |= {label: theirs[label] / theirs["plain"] for label in others}
         steps |= others
     size = sum(x.nbytes for x in jax.tree.leaves(work.params)) / 1e6
@@ -142,13 +163,6 @@ def measure(name: str, peers: bool, rounds: int) -> dict[str, float]:
             f"  {'Opacus, ghost clipping':34} {ratios['Opacus']:6.2f}x PyTorch's plain step "
             f"of {1e3 * theirs['plain']:.1f} ms"
         )
-    batch = len(work.batch[0])
-    small, large = (ours(workload(name, n * batch), batch // 4).megabytes for n in (1, 10))
-    print(
-        f"  optix_ops in microbatches of {batch // 4}: {small:.1f} MB for {batch} examples, "
-        f"{large:.1f} MB for {10 * batch}",
-        flush=True,
-    )
     return ratios
 
 

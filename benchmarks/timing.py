@@ -11,9 +11,12 @@ import jax
 
 
 def time_in_turn(
-    rivals: Mapping[str, Callable[[], object]], rounds: int = 15, turn_seconds: float = 0.05
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int = 15,
+    turn_seconds: float = 0.05,
+    average: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Each rival's median seconds a call. A turn repeats the call for about `turn_seconds`."""
+    """Each rival's seconds a call. A turn repeats the call for about `turn_seconds`."""
     for call in rivals.values():
         jax.block_until_ready(call())
     samples: dict[str, list[float]] = {name: [] for name in rivals}
@@ -24,7 +27,7 @@ def time_in_turn(
                 jax.block_until_ready(call())
                 calls += 1
             samples[name].append((time.perf_counter() - start) / calls)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+    return {name: average(seconds) for name, seconds in samples.items()}
 
 
 def ratios_in_turn(rivals: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:

@@ -20,8 +20,8 @@ class Costs(NamedTuple):
 # Two cores do 45 billion multiply-adds a second. They took 1.4 ns for an entry and 10 us to start.
 _CPU = Costs(entry=64, product=500_000)
 # An H100 does 495 trillion in bfloat16 and moves 3.35 TB, so 4 bytes take 600. In TF32 the products
-# are half as fast and the entries twice as large. A few launches take 10 us.
-_ACCELERATOR = Costs(entry=600, product=5_000_000_000)
+# are half as fast and the entries twice as large. Two launches take 4 us.
+_ACCELERATOR = Costs(entry=600, product=2_000_000_000)
 
 
 def is_accelerator() -> bool:
