@@ -52,7 +52,9 @@ def kernels(computation: Sequence[Instruction], rounds: Rounds) -> Iterator[Kern
 
 def _seconds(kernel: Instruction) -> float:
     if sent := _ROUNDS.get(kernel.opcode.removesuffix("-start")):
-        largest = max(kernel.bytes, sum(x.bytes for x in kernel.operands))
+        given = sum(x.bytes for x in kernel.operands)
+        # The start of a collective lists its operands among its results.
+        largest = max(given, kernel.bytes - given * kernel.opcode.endswith("-start"))
         return sent * largest / LINK_BYTES + LAUNCH_SECONDS
     steps = list(_steps(kernel))
     return max(

@@ -26,7 +26,7 @@ _ACCELERATOR = Costs(entry=600, product=2_000_000_000)
 
 def is_accelerator() -> bool:
     """Whether JAX's default device is no CPU. Shapes are chosen before a program has its own."""
-    chosen = jax.config.jax_default_device or jax.default_backend()
+    chosen = jax.default_device.value or jax.default_backend()
     return getattr(chosen, "platform", chosen) != "cpu"
 
 

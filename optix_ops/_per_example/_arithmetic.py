@@ -89,7 +89,10 @@ def settled(x: jax.Array, format: Format = FULL) -> jax.Array:
 
 
 def written_once(x: jax.Array) -> jax.Array:
-    """`x` with no markers, so that an accelerator need not copy it. bfloat16 stays as it is."""
+    """`x` with no markers, so that an accelerator need not copy it. bfloat16 stays as it is.
+
+    A weight of 0 does not cancel its NaN, so a sum must leave such examples out by a select.
+    """
     return _once(widen(x), _HALF if x.dtype == jnp.bfloat16 else FULL)
 
 
@@ -118,7 +121,8 @@ def _once(x: jax.Array, format: Format) -> jax.Array:
 
     def by_division() -> jax.Array:
         # On a CPU, jax 0.10 drops barriers before it fuses. It never repeats a division.
-        return (x / lax.select(x == x, lax.full_like(x, 1), x)).astype(dtype)
+        y = rounded(x, _BFLOAT16) if format.is_half else x
+        return (y / lax.select(y == y, lax.full_like(y, 1), y)).astype(dtype)
 
     return lax.platform_dependent(
         cpu=by_division, default=lambda: lax.optimization_barrier(x.astype(dtype))

@@ -43,8 +43,8 @@ class Packing:
         found = {}
         for leaf, total in zip(self._leaves, onto or (), strict=False):
             if holder := _adding_in_place(leaf):
-                is_built = isinstance(holder, Built)
-                found[id(holder)] = total if is_built else holder.form.to_standard(total)
+                start = total if isinstance(holder, Built) else holder.form.to_standard(total)
+                found[id(holder)] = start
         return [found.get(id(self._blocks[pack[0]])) for pack in self._packs]
 
     def unpacked(

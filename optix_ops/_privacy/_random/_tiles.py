@@ -227,7 +227,9 @@ def _in_its_shape(stream: _Stream, place: _Place, like: jax.Array) -> jax.Array:
 
     def values(stream: _Stream) -> jax.Array:
         numbers, _ = _counters(jnp.zeros(grid, np.uint32))
-        starts = np.uint32(place.low) + numbers * np.uint32(tile_size)
+        # Out of XLA's sight, so that leaves of one shape have one kernel.
+        first = jax.lax.optimization_barrier(np.uint32(place.low))
+        starts = first + numbers * np.uint32(tile_size)
         return stream.tiles(starts, np.uint32(place.high)).reshape(like.shape)
 
     sharding = jax.typeof(like).sharding

@@ -98,7 +98,8 @@ def _lower_for_cpu(
 
 def _callback_would_cost_the_cache() -> bool:
     """Before jax 0.11, the persistent compilation cache leaves out a program that has one."""
-    is_on = jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache
+    options = jax.config.values
+    is_on = options["jax_compilation_cache_dir"] and options["jax_enable_compilation_cache"]
     return bool(is_on) and jax.__version_info__ < (0, 11)
 
 
