@@ -60,7 +60,7 @@ class Call:
       fixed_parameters: how many of the first `shared.constants` belong to the parameters.
       data_set_rows: for a `Batch`, how many rows the whole data set has.
       real_share: the share of the rows that are real, on average over the steps.
-      are_all_real: whether there is no `Batch` and no `mask=`, so that no row can be padding.
+      are_all_real: whether there is no `Batch` and no `mask=`, so that there is nothing to skip.
       frozen: the arrays that `wrt=` leaves without a gradient.
       keys: the positions in `shared.constants` of the keys that each example folds.
       fetch: while the examples are documents that lie outside their rows, what brings them in.

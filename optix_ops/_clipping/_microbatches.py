@@ -19,7 +19,7 @@ from optix_ops._documents import merge_first_axes
 from optix_ops._dtypes import wide_dtype
 from optix_ops._loops import repeat
 from optix_ops._trees import PyTree
-from optix_ops._varying import count_devices, vary_with
+from optix_ops._varying import count_devices
 
 Sums = list[jax.Array]
 # (rows, mask, the sums so far or None) -> (results with one entry a row, the sums with these rows)
@@ -40,19 +40,18 @@ def in_microbatches(
 
     Unlike `optax.microbatch`, this takes any batch size, skips what is masked, and leaves every row
     on the device that holds it. `function` must give zeros for a masked row. With `work`, which is
-    positive for the real rows, those that have the most go first. If it is known that the rows
-    `are_all_real`, none is sorted, and the loop has a fixed length.
+    positive for the real rows, those that have the most go first. With `are_all_real` none is sorted
+    or skipped, and the loop has a fixed length. The result is the same, whatever the mask.
     """
     if len(mask) <= size:
         return function(rows, mask, None)
     shards = count_shards(rows, mask)
     length, width = len(mask) // shards, max(size // shards, 1)
     count = -(-length // width)
-    order, real_rows = None, jnp.full(shards, length, np.int32)
+    is_real, order = mask.reshape(shards, length), None
     if not are_all_real:
-        is_real = mask.reshape(shards, length)
         priority = is_real.astype(np.int32) if work is None else work.reshape(shards, length)
-        order, real_rows = jnp.argsort(-priority), is_real.sum(1, dtype=np.int32)
+        order = jnp.argsort(-priority)
     # Traced once, for its shapes and for the loop alike.
     function = jax.jit(function)
 
@@ -61,8 +60,8 @@ def in_microbatches(
         # The last piece is filled up with the last row, which is then masked.
         inside = jnp.minimum(ranks, length - 1)
         own = jax.lax.broadcast(inside, (shards,)) if order is None else order[:, inside]
-        # Inside shard_map, the mask of a piece must vary as that of the batch does.
-        return _taken(rows, own), vary_with((ranks[None] < real_rows[:, None]).ravel(), mask)
+        own_rows, own_mask = _taken((rows, mask), own)
+        return own_rows, own_mask & jnp.tile(ranks < length, shards)
 
     def add_piece(index: jax.Array, so_far: tuple[PyTree, Sums]) -> tuple[PyTree, Sums]:
         new, sums = function(*piece(index), so_far[1])
@@ -80,7 +79,7 @@ def in_microbatches(
         numbers = jnp.arange(count, dtype=np.int32)
         (results, sums), _ = jax.lax.scan(lambda x, i: (add_piece(i, x), None), start, numbers)
         return jax.tree.map(lambda x: merge_first_axes(by_device(x)[:, :length]), results), sums
-    needed = (real_rows.max() + width - 1) // width
+    needed = (is_real.sum(1, dtype=np.int32).max() + width - 1) // width
     results, sums = repeat(add_piece, start, needed, at_most=count)
     in_order = jax.tree.map(lambda x: merge_first_axes(by_device(x)), results)
     return _taken(in_order, jnp.argsort(order)), sums

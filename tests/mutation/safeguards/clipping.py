@@ -108,8 +108,8 @@ BY_FILE = {
     "_clipping/_microbatches.py": [
         (
             "what fills a piece is masked",
-            "ranks[None] < real_rows[:, None]",
-            "ranks[None] <= real_rows[:, None]",
+            "ranks < length",
+            "ranks <= length",
             "losses_aux_and_masks",
         )
     ],
