@@ -40,8 +40,8 @@ def in_microbatches(
 
     Unlike `optax.microbatch`, this takes any batch size, skips what is masked, and leaves every row
     on the device that holds it. `function` must give zeros for a masked row. With `work`, which is
-    positive for the real rows, those that have the most go first. With `are_all_real` none is sorted
-    or skipped, and the loop has a fixed length. The result is the same, whatever the mask.
+    positive for the real rows, those that have the most go first. With `are_all_real` none is
+    sorted or skipped, and the loop has a fixed length. The result is the same, whatever the mask.
     """
     if len(mask) <= size:
         return function(rows, mask, None)
