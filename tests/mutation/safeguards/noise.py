@@ -72,8 +72,8 @@ BY_FILE = {
     "_privacy/_schemes/_block_strategy.py": [
         (
             "redrawn: no column is longer than 1",
-            "_column_lengths(rounded).max() <= _LONGEST_COLUMN",
-            "True",
+            "weights = _rounded(",
+            "weights = np.float32(",
             "no_column_of_the_strategy",
         ),
     ],
