@@ -1,4 +1,4 @@
-"""What the device is fast at. This decides between forms of a program, and never its result."""
+"""What the device is fast at. This chooses among forms of a program that differ in rounding."""
 
 from typing import NamedTuple
 

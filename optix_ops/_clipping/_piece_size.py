@@ -16,8 +16,8 @@ from optix_ops import _devices, _jaxpr
 
 # Adding the sums over NVLink takes about four times as long as a piece's other passes over them.
 _EXCHANGE = 4
-# A sample is this many standard deviations above its mean once in 30,000 steps.
-_FARTHEST = 4
+# Pieces are fitted to samples this many standard deviations above the mean. One in 700 is larger.
+_DEVIATIONS = 0, 1, 2, 3
 # The sizes that are tried cut a sample into up to so many pieces. More could save under 2%.
 _MOST_PIECES = 32
 
@@ -44,7 +44,7 @@ def fastest_size(gradient: core.Jaxpr, rows: int, real_share: float, shards: int
         pieces = sum(1 - sample.cdf(start + 0.5) for start in range(0, rows, width * shards))
         return pieces * (width * cost.row + cost.piece + exchange)
 
-    ends = [mean + k * sample.stdev for k in range(_FARTHEST)]
+    ends = [mean + k * sample.stdev for k in _DEVIATIONS]
     cuts = {math.ceil(end / n / shards) for end in ends for n in range(1, _MOST_PIECES + 1)}
     return shards * min([length, *sorted(x for x in cuts if x < length)], key=time)
 

@@ -26,6 +26,7 @@ _BFLOAT16, _TF32, _ALL = 8, 11, 24
 LONGEST_SUM, CHUNK = 2048, 1024
 # Shorter chunks would leave too many sums for the next stage.
 _LEAST_CHUNK = 64
+# With less along an axis it is a vector.
 _THINNEST_MATRIX = 2
 
 
