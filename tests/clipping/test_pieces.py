@@ -64,6 +64,8 @@ def test_by_default_little_of_the_padding_is_computed_wherever_it_lies():
     last = np.flatnonzero(~ox.reveal(batch.mask))[-1]
     with pytest.raises(REFUSED, match="not that of exactly this step's batch"):
         jax.block_until_ready(step(jax.tree.map(lambda x: np.delete(x, last, 0), batch)))
+    # JAX keeps the outcome of the last call that had effects, and would raise it again at exit.
+    assert step(batch)[2] == 1
 
 
 def test_all_devices_get_their_share_of_the_real_rows():
