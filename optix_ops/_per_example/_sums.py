@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import promoted
+from optix_ops._loops import repeat
 from optix_ops._per_example import _arithmetic
 from optix_ops._per_example._gradients import Gradients
 from optix_ops._per_example._norms._factored import Factored, Holder
@@ -68,13 +69,14 @@ def _weigh_and_add(
     factors: jax.Array | None = None,
 ) -> Results:
     """With no `starts`, nothing is added up."""
-    is_sure, estimates, weights = mask, [], []
+    is_sure, estimates, weights, all_finite = mask, [], [], jnp.array(True)
     for holders, weigh in zip(subtrees, weighs, strict=True):
         parts = [holder.squares() for holder in holders]
         squares = _total(parts, mask)
         upper = jnp.sqrt(squares.upper)
         estimate = jnp.sqrt(jnp.maximum(squares.upper - squares.margin, 0))
         weight, ideal = (weigh(norm, jnp.ones_like(norm)) for norm in (upper, estimate))
+        all_finite &= jnp.isfinite(upper).all()
         is_sure &= jnp.isfinite(upper) & (weight >= (1 - _TOLERANCE) * ideal)
         if starts is not None:
             weight, survives = _allow_for_rounding(holders, parts, weigh, upper, weight, factors)
@@ -83,11 +85,31 @@ def _weigh_and_add(
         estimates.append(estimate)
         weights.append(weight)
 
+    if starts is not None:
+        subtrees = _marked_unless(all_finite, subtrees)
     totals: list[list[jax.Array]] = [[] for _ in subtrees]
     for i, arrays in enumerate(starts or ()):
         weight = _arithmetic.settled(jnp.where(is_sure, weights[i], 0))
         totals[i] = [h.add_to(start, weight) for h, start in zip(subtrees[i], arrays, strict=True)]
     return add_one_by_one(subtrees, weighs, mask & ~is_sure, factors, Results(estimates, totals))
+
+
+def _marked_unless(
+    all_finite: jax.Array, subtrees: Sequence[Sequence[Holder]]
+) -> Sequence[Sequence[Holder]]:
+    """Gives the factors that have no markers yet their own, in the rare step that needs them.
+
+    This is a loop that runs at most once. A branch would copy the factors where it is not taken.
+    """
+    holders, structure = jax.tree.flatten(subtrees, lambda x: isinstance(x, Holder))
+    late = {i: x for i, x in enumerate(holders) if isinstance(x, Factored) and x.is_marked_late}
+
+    def mark(_: jax.Array, factors: dict[int, Factored]) -> dict[int, Factored]:
+        return {i: x.marked() for i, x in factors.items()}
+
+    if late:
+        late = repeat(mark, late, ~all_finite, at_most=1)
+    return jax.tree.unflatten(structure, [late.get(i, x) for i, x in enumerate(holders)])
 
 
 def _total(parts: Sequence[Squares], mask: jax.Array) -> Squares:

@@ -36,6 +36,8 @@ _TOO_MANY_FOR_LUCK, _NEARLY_FULL = 8, 0.9
 _NEARLY_EQUAL, _EQUAL = range(1, 17), range(1, 33)
 # Few sentences or documents have more pieces than this, so most streams never leave this limit.
 _NESTED_LIMIT = 128
+# An innermost piece's limit is the number of steps of a scan. Below this, few are left to save.
+_LEAST_PIECE_LIMIT = 32
 # A nested batch gets a lane for this many documents, since few are 16 times as long as the mean.
 _DOCUMENTS_A_LANE = 16
 # Batches of few documents vary most, so their other sizes never fall below the rows over these. Of
@@ -73,7 +75,8 @@ def _nested_sizes(documents: int, totals: list[int], spans: list[list[np.ndarray
     """Two levels have five sizes. Rounded each by itself, their signatures would multiply.
 
     So they follow from the room for rows wherever they can. An inner level's room is that over a
-    power of four. All lengths share one limit. What a segment spans further down is limited to the
+    power of four. All lengths share one limit, but with many documents the other sizes are steady
+    enough for the innermost to have its own. What a segment spans further down is limited to the
     room over a number of lanes, which depends on the batch only if a segment is unusually long.
 
     8 documents with 50 sentences and 700 words get room for 1024 words, and 1024 / 16 = 64
@@ -88,11 +91,14 @@ def _nested_sizes(documents: int, totals: list[int], spans: list[list[np.ndarray
         least_limit = max(least_limit, rows // _MOST_LANES)
     rooms = [*(_by_fours(rows, max(least_room, total)) for total in totals[:-1]), rows]
     longest = [[int(lengths.max(initial=0)) for lengths in level] for level in spans]
-    length_limit = _round_up(max(level[0] for level in longest), (least_limit,), base=4)
+    shared_limit = _round_up(max(level[0] for level in longest), (least_limit,), base=4)
+    length_limits = [shared_limit] * len(rooms)
+    if documents >= _MANY_DOCUMENTS:
+        length_limits[-1] = _round_up(max(_LEAST_PIECE_LIMIT, longest[-1][0]), _COARSE)
 
     def limits(lanes: int) -> Limits:
         return tuple(
-            (min(length_limit, rooms[k]), *(room // lanes for room in rooms[k + 1 :]))
+            (min(length_limits[k], rooms[k]), *(room // lanes for room in rooms[k + 1 :]))
             for k in range(len(rooms))
         )
 

@@ -4,6 +4,7 @@ A CPU stands in for tensor cores: it takes the branches of another platform, whi
 as that platform would. The products of such factors are exact on both.
 """
 
+import itertools
 import re
 
 import jax
@@ -99,6 +100,18 @@ def test_no_example_moves_the_sum_by_more_than_the_bound(platform, loss):
         batch = clean.copy()
         batch[side, 0, 0, 0] = np.nan
         np.testing.assert_array_equal(grad(W, tuple(batch), mask=FIRST | True).value, other)
+
+
+@pytest.mark.parametrize("mask", [FIRST | True, ~FIRST], ids=["real", "masked"])
+def test_bfloat16_factors_that_are_not_finite_reach_no_sum(platform, mask):
+    grad = jax.jit(ox.clipped_grad(product, 1.0))
+    clean = normal(2, 2, ROWS, WIDTH).astype(jnp.bfloat16)
+    other = grad(W, tuple(clean), mask=~FIRST).value
+    assert norm([other]) > 0.99
+    for side, spoiled in itertools.product(range(2), [np.nan, np.inf, -np.inf]):
+        batch = clean.copy()
+        batch[side, 0, 0, 0], batch[1 - side, 0, 0] = spoiled, 0
+        np.testing.assert_array_equal(grad(W, tuple(batch), mask=mask).value, other)
 
 
 def network(params, x):

@@ -70,8 +70,10 @@ def test_a_stream_of_batches_compiles_few_times_and_wastes_little(mean, sigma):
 
 
 @pytest.mark.parametrize(("longest", "steps"), [(118, 128), (30, 32), (400, 512)])
-def test_a_scan_takes_about_as_many_steps_as_the_longest_sequence(longest, steps):
-    xs = ox.ragged.pack([np.zeros(longest, "f")] + [np.zeros(longest // 4, "f")] * 63)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_scan_takes_about_as_many_steps_as_the_longest_sequence(longest, steps, is_nested):
+    lists = [np.zeros(longest, "f")] + [np.zeros(longest // 4, "f")] * 63
+    xs = ox.ragged.pack([[x, x[1:]] for x in lists] if is_nested else lists)
     program = jax.make_jaxpr(lambda xs: ox.ragged.scan(lambda a, x: (a + x, a), 0.0, xs))(xs)
     assert set(re.findall(r"length=(\d+)", str(program))) == {str(steps)}
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from optix_ops import _devices
 from optix_ops._dtypes import widen
 from optix_ops._per_example import _arithmetic
 from optix_ops._per_example._arithmetic import FULL, Format, settled, settled_matrix, unmarked
@@ -42,8 +43,21 @@ class Factored:
         own = jax.tree.map(pick, dataclasses.replace(self, matrices=()))
         return dataclasses.replace(own, matrices=self.matrices)
 
+    @property
+    def is_marked_late(self) -> bool:
+        """Whether `settled` leaves NaN in, so that an accelerator need not copy the activations."""
+        is_plain = self.dense is not None and not self.looked_up and not self.matrices
+        return is_plain and self.format.is_half and _devices.is_accelerator()
+
     @jax.jit
     def settled(self) -> "Factored":
+        if self.dense and self.is_marked_late:
+            halves = self.dense.map(lambda x: _arithmetic.written_once(x.astype(jnp.bfloat16)))
+            return dataclasses.replace(self, dense=halves)
+        return self.marked()
+
+    def marked(self) -> "Factored":
+        """Settled, with markers in any case."""
         dtype = max(x.dtype for x in jax.tree.leaves(self) if _is_float(x))
         wide = jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) else x, self)
         return dataclasses.replace(

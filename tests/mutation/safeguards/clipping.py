@@ -243,6 +243,12 @@ BY_FILE = {
     ],
     "_per_example/_sums.py": [
         (
+            "bfloat16 factors are marked before the sum",
+            "subtrees = _marked_unless(all_finite, subtrees)",
+            "pass",
+            "bfloat16_factors_that_are_not_finite",
+        ),
+        (
             "the weight is of the upper norm",
             "for norm in (upper, estimate))",
             "for norm in (estimate, estimate))",
