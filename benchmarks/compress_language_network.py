@@ -14,7 +14,7 @@ from timing import hardware
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import compress_language as example
 
-STEPS_PER_TURN = 50  # A whole number of rounds for each method.
+STEPS_PER_TURN = 100  # A whole number of rounds for each method.
 LINKS = ("uncapped", "100 Mbit/s")
 
 
@@ -27,7 +27,7 @@ def measure(mesh: Mesh) -> str:
         for name, method in methods.items()
     }
     counted = {name: link.bytes_of(turn) for name, turn in turns.items()}
-    seconds = link.seconds_of(turns, LINKS, repeats=7)
+    seconds = link.seconds_of(turns, LINKS, repeats=3)
     lines = [
         hardware(),
         "Bytes and ms are for one step. Speed is at 100 Mbit/s, against dense on an uncapped link.",

@@ -34,11 +34,11 @@ REPORTS = 10  # How often the held-out loss is measured.
 MIN_SIZE = 1024  # This model's matrices are smaller than the default.
 # The arguments of ox.local_steps. DiLoCo's outer optimizer is that of its paper.
 ROUNDS = {
-    "local_steps": {"every": 5, "sparsity": 0.95, "outer": optax.sgd(2.5)},
+    "local_steps": {"every": 4, "sparsity": 0.95, "outer": optax.sgd(3.0)},
     "DiLoCo": {"every": 50, "sparsity": 0.0, "outer": optax.sgd(0.7, 0.9, nesterov=True)},
 }
 # Each method's peak learning rate: the best of a few that were tried on another seed.
-RATES = {"dense": 0.005, "local_steps": 0.003, "DiLoCo": 0.0025, "dgc_momentum": 1.0}
+RATES = {"dense": 0.005, "local_steps": 0.002, "DiLoCo": 0.0025, "dgc_momentum": 1.0}
 METHODS = tuple(RATES)
 
 Run = tuple[optax.Params, optax.OptState]
@@ -102,7 +102,8 @@ class Method(NamedTuple):
 def build(name: str, workers: Mesh | int, steps: int) -> Method:
     schedule = optax.warmup_cosine_decay_schedule(0.0, RATES[name], steps // 20, steps)
     # With so small a batch, dense training too does better with little momentum.
-    adamw = optax.adamw(schedule, b1=0.6, b2=0.99, weight_decay=0.1)
+    momentum = 0.3 if name == "local_steps" else 0.6
+    adamw = optax.adamw(schedule, b1=momentum, b2=0.99, weight_decay=0.1)
     adamw = optax.chain(optax.clip_by_global_norm(1.0), adamw)
     if name in ROUNDS:
         settings = ROUNDS[name] | {"min_size": MIN_SIZE}
@@ -134,7 +135,7 @@ def build(name: str, workers: Mesh | int, steps: int) -> Method:
         return optax.apply_updates(params, updates), state
 
     def model(run: Run) -> optax.Params:
-        return jax.device_get(ox.shared_params(run[1]) if name in ROUNDS else run[0])
+        return jax.device_get(ox.shared_params(run[1], stale=True) if name in ROUNDS else run[0])
 
     return Method(start, jax.jit(step, donate_argnums=0), model, bytes_after)
 

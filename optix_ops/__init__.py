@@ -10,22 +10,18 @@ from optix_ops._clipping._clipped_grad import ClippedGrad, clipped_grad, clipped
 from optix_ops._clipping._diagnose import Diagnosis
 from optix_ops._clipping._explain import Explanation
 from optix_ops._clipping._private import Private, reveal
-from optix_ops._compression._copies import (
-    LocalStepsState,
-    replicate,
-    resize_local_steps_state,
-    shared_params,
-)
+from optix_ops._compression._copies import LocalStepsState, replicate
+from optix_ops._compression._dgc._optimizer import dgc_momentum, scale_by_dgc
+from optix_ops._compression._dgc._states import resize_dgc_state
+from optix_ops._compression._dgc._traffic import DGCTraffic, dgc_traffic
+from optix_ops._compression._local._model import shared_params
+from optix_ops._compression._local._optimizer import local_steps
+from optix_ops._compression._local._resize import resize_local_steps_state
+from optix_ops._compression._local._traffic import LocalStepsTraffic, local_steps_traffic
 from optix_ops._compression._local_grad import local_grad, local_value_and_grad
-from optix_ops._compression._local_steps import local_steps
-from optix_ops._compression._optimizer import dgc_momentum, scale_by_dgc
-from optix_ops._compression._state import DGCState, resize_dgc_state
-from optix_ops._compression._traffic import (
-    DGCTraffic,
-    LocalStepsTraffic,
-    dgc_traffic,
-    local_steps_traffic,
-)
+from optix_ops._compression._per_worker import per_worker
+from optix_ops._compression._state import DGCState
+from optix_ops._compression._survivor import survivor
 from optix_ops._migrate import migrate
 from optix_ops._optimizers._decayed_adagrad import (
     ScaleByDecayedAdagradState,
@@ -83,6 +79,7 @@ __all__ = [
     "local_value_and_grad",
     "merge_weight_norm",
     "migrate",
+    "per_worker",
     "privatize",
     "ragged",
     "replicate",
@@ -93,6 +90,7 @@ __all__ = [
     "scale_by_dgc",
     "shared_params",
     "split_weight_norm",
+    "survivor",
     "weight_norm",
 ]
 

@@ -5,11 +5,12 @@ import itertools
 import math
 import traceback
 import warnings
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar
 
 import jax
 import numpy as np
 
+T = TypeVar("T")
 # The packages whose frames lie between a user's line and a warning.
 _LIBRARIES = ("optix_ops.", "optax.", "jax.")
 
@@ -22,6 +23,12 @@ def is_traced(value: object) -> bool:
 def is_compiling() -> bool:
     """Whether this runs under `jit`, where even an operation on no input gives a tracer."""
     return is_traced(jax.lax.iota("uint32", 1))
+
+
+def as_python(value: T) -> T:
+    """A concrete 0-d array, as `optax.inject_hyperparams` makes of a number, as a Python number."""
+    is_number = isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0
+    return value.item() if is_number and not is_traced(value) else value  # type: ignore[attr-defined]
 
 
 def check_number(

@@ -42,3 +42,8 @@ def repeat(
 
     up_to.defjvp(lambda primals, tangents: jax.jvp(skipping, primals, tangents))
     return up_to(count.astype(np.int32), list(traced.consts), start)
+
+
+def once_if(flag: jax.Array, change: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
+    """`change(state) if flag else state`. A branch would copy the state where it is not taken."""
+    return repeat(lambda _, state: change(state), state, flag, at_most=1)

@@ -3,10 +3,12 @@
 Both trees are flattened to `{path: array}`, in which Flax's, Orbax's and JAX's own containers look
 alike. The entries of each private state are rewritten there, and then `like` is filled by path.
 
-Formats 1 and 2 differ from today's only in their private states:
+Formats 1 and 2 differ from today's in their private states:
 
     privatize        count, key (2 words), noise_multiplier, sampling_rate
     plan.optimizer   private_steps, secret, plan_terms, next_tag, refusal, noise_memory, inner
+
+Up to format 3, the state of `local_steps` had a `span` in the place of its `watch`.
 """
 
 from typing import Any
@@ -16,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._checks import leaf_name
+from optix_ops._compression._copies import Watch
 from optix_ops._privacy._random._words import Words, scrambled
 from optix_ops._privacy._run._state import CHECKED_FIELDS, CheckedState, Terms
 from optix_ops._privacy._schemes._banded import BandedMemory
@@ -71,6 +74,8 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
         if (*place, "key") in wanted:
             count = _take(found, place)["count",]
             found |= _at(place, {("count",): count, ("key",): _value(wanted[*place, "key"])})
+    for place in _places_of(Watch._fields, wanted):
+        found |= _at(place, _watch_from_span(found, place, _below(wanted, place)))
     _check_same_places(found, wanted)
     leaves = [_fitted(path, found[path], leaf) for path, leaf in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
@@ -106,7 +111,7 @@ def _take(flat: _Flat, place: _Path) -> _Flat:
 
 def _value(leaf: object) -> np.ndarray:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        raise TypeError("migrate: a private state in like must come from init, not eval_shape.")
+        raise TypeError("migrate: a state in like must come from init, not eval_shape.")
     return np.asarray(leaf)
 
 
@@ -216,6 +221,21 @@ def _blank_memory(old: _Flat, like: _Flat, steps: jax.Array) -> _Flat:
         return like
     past_noise = list(_below(like, ("past_noise",)).values())
     return _flattened(BandedMemory(weights, past_noise, steps, steps).sealed(steps))
+
+
+def _watch_from_span(found: _Flat, place: _Path, like: _Flat) -> _Flat:
+    """Takes an old `span` out of `found`. A pickle has it under the name of the new field."""
+    state = place[:-1]
+    span = found.pop((*state, "span"), found.pop(place, None))
+    if span is None:
+        return {}
+    every = _value(like["every",])
+    steps = np.asarray(found[*state, "count"]) % every
+    # How far the copies have gone since the last round is not known, so any distance is in reach.
+    reach = np.asarray(span) + (np.finfo(np.float32).max / 4 if steps else 0)
+    reach = np.broadcast_to(reach.astype(np.float32), like["reach",].shape)
+    sketch = np.zeros(like["sketch",].shape, np.float32)
+    return _flattened(Watch(steps, every, reach, sketch, np.False_))  # type: ignore[arg-type]
 
 
 def _check_same_places(found: _Flat, wanted: _Flat) -> None:

@@ -37,3 +37,19 @@ def _at_hidden_offsets(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
         pieces.append(jax.lax.dynamic_slice_in_dim(x, offset, size, allow_negative_indices=False))
         offset = jax.lax.rem(jax.lax.add(offset, np.int32(size)), beyond)
     return pieces
+
+
+def hidden_range(count: int, unknown: jax.Array) -> list[jax.Array]:
+    """0 to `count - 1`, hidden as those offsets are. XLA must not know the flag `unknown`."""
+
+    def hidden() -> list[jax.Array]:
+        beyond = count + unknown.astype(np.int32)
+        numbers = [jnp.int32(0)]
+        while len(numbers) < count:
+            numbers.append(jax.lax.rem(numbers[-1] + 1, beyond))
+        return numbers
+
+    def plain() -> list[jax.Array]:
+        return list(map(jnp.int32, range(max(count, 1))))
+
+    return jax.lax.platform_dependent(cpu=hidden, default=plain)

@@ -35,7 +35,7 @@ def name_of(path: jax.tree_util.KeyPath) -> Name:
 
 
 def take(
-    tree: PyTree, wanted: Callable[[object], bool]
+    tree: PyTree, wanted: Callable[[PyTree], bool]
 ) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     """`tree` with `None` for unwanted leaves, and a function that puts those leaves back."""
     leaves, structure = jax.tree.flatten(tree)

@@ -4,6 +4,7 @@ import concurrent.futures
 import ipaddress
 import os
 import pathlib
+import signal
 import socket
 import subprocess
 import sys
@@ -26,10 +27,11 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def run_processes(script, count, *args, timeout=300):
+def run_processes(script, count, *args, timeout=300, killed=None):
     """Runs `script` with `args` in `count` processes, and returns what each printed, by rank.
 
-    The script starts with `jax.distributed` initialized and one CPU device to a process.
+    The script starts with `jax.distributed` initialized and one CPU device to a process. That of
+    the rank `killed` must end by a signal.
     """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -44,9 +46,13 @@ def run_processes(script, count, *args, timeout=300):
         environment, pipe = worker_environment(), subprocess.PIPE
         return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True)
 
+    def has_failed(process):
+        is_to_die = processes.index(process) == killed
+        return process.returncode != (-signal.SIGKILL if is_to_die else 0)
+
     def finish(process):
         output = process.communicate()
-        if process.returncode:  # The others would wait for it.
+        if has_failed(process):  # The others would wait for it.
             for other in processes:
                 other.kill()
         return output
@@ -54,7 +60,7 @@ def run_processes(script, count, *args, timeout=300):
     processes = [start(rank) for rank in range(count)]
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
         outputs = list(pool.map(finish, processes))
-    assert not any(process.returncode for process in processes), "\n".join(
+    assert not any(map(has_failed, processes)), "\n".join(
         f"Process {rank} ended with {process.returncode}:\n{out}{err}"
         for rank, (process, (out, err)) in enumerate(zip(processes, outputs, strict=True))
     )

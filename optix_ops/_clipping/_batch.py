@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._checks import check_function, is_traced, leaf_name
-from optix_ops._clipping._draws import OwnDraws, numbered, repeated
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._private import Private, conceal
 from optix_ops._clipping._rows import Rows, Sampling, computed_once
 from optix_ops._clipping._stacks import map_examples, with_raggeds
+from optix_ops._draws._own import OwnDraws, numbered, repeated
 from optix_ops._trees import PyTree
 
 

@@ -10,12 +10,20 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from optix_ops._clipped import FrozenLeaf
-from optix_ops._clipping import _draws, _stacks
+from optix_ops._clipping import _stacks
 from optix_ops._clipping._batch import Batch, message_of, rows_of
 from optix_ops._clipping._masks import parse_mask
 from optix_ops._clipping._models import Parts
 from optix_ops._clipping._private import check_public
 from optix_ops._documents import count_examples
+from optix_ops._draws._own import (
+    folded,
+    is_typed_key,
+    may_be_key,
+    may_be_raw_key,
+    repeated,
+    used_as_keys,
+)
 from optix_ops._trees import PyTree, check_has_weights, is_array, is_weight, take
 
 # (params, batch, *args, **kwargs) -> a number, or a number and anything else
@@ -97,7 +105,7 @@ class Call:
         model = params.trained, params.fixed
         check_public(function, params=model, batch=batch, args=args, kwargs=kwargs, mask=mask)
         _check_arguments(function, batch, args, kwargs, mask)
-        if key is not None and not (is_array(key) and _draws.may_be_key(key)):
+        if key is not None and not (is_array(key) and may_be_key(key)):
             raise TypeError(
                 f"{function}: key must be a JAX key, such as jax.random.key(0), got {key!r}."
             )
@@ -129,8 +137,8 @@ class Call:
         constants = list(shared.constants)
         for i in self.keys:
             assert example.identity is not None
-            constants[i] = _draws.folded(constants[i], example.identity)
-        batch = _draws.repeated(self.batch_of(example), copies)
+            constants[i] = folded(constants[i], example.identity)
+        batch = repeated(self.batch_of(example), copies)
         return self.apply(Shared(shared.weights, constants), batch, example.key)
 
     def batch_of(self, example: Examples) -> PyTree:
@@ -155,9 +163,9 @@ class Call:
 
     def _find_keys(self) -> list[int]:
         constants = self.shared.constants
-        keys = [i for i, x in enumerate(constants) if _draws.is_typed_key(x)]
-        if raw := [i for i, x in enumerate(constants) if _draws.may_be_raw_key(x)]:
-            is_key = _draws.used_as_keys(self.trace(self.shared, self.examples, 1))
+        keys = [i for i, x in enumerate(constants) if is_typed_key(x)]
+        if raw := [i for i, x in enumerate(constants) if may_be_raw_key(x)]:
+            is_key = used_as_keys(self.trace(self.shared, self.examples, 1))
             keys += [i for i in raw if is_key[i]]
         return keys
 

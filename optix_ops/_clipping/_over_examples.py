@@ -14,8 +14,6 @@ from jax.tree_util import Partial
 from optix_ops._checks import is_compiling
 from optix_ops._clipping import _people, _stacks
 from optix_ops._clipping._call import Call, Examples, Shared
-from optix_ops._clipping._draws import OwnDraws
-from optix_ops._clipping._loose_draws import loose_draws
 from optix_ops._clipping._loss_check import check_loss
 from optix_ops._clipping._meshes import with_auto_axes
 from optix_ops._clipping._microbatches import Sums, count_shards, in_microbatches, zero_where_not
@@ -23,6 +21,8 @@ from optix_ops._clipping._padding_check import check_padding
 from optix_ops._clipping._piece_size import fastest_size
 from optix_ops._clipping._too_long import check_positions, holds_text, within_the_model
 from optix_ops._clipping._weights import Weighting
+from optix_ops._draws._loose import loose_draws
+from optix_ops._draws._own import OwnDraws
 from optix_ops._jaxpr import Traced
 from optix_ops._per_example import Gradients, OfExample, PerExample
 from optix_ops._trees import PyTree, is_array

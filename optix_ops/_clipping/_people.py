@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optix_ops._clipping._call import Examples
-from optix_ops._clipping._draws import numbered
 from optix_ops._clipping._microbatches import OnRows, Sums, zero_where_not
+from optix_ops._draws._own import numbered
 from optix_ops._dtypes import widen
 from optix_ops._trees import PyTree
 

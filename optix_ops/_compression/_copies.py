@@ -10,11 +10,29 @@ from jax import lax
 from jax.sharding import Mesh
 
 from optix_ops._checks import is_traced, leaf_name
-from optix_ops._compression._shards import keep_sharding, put, restack, sharding_for, twin_of
+from optix_ops._compression._shards import keep_sharding, restack, sharding_for
 from optix_ops._compression._state import check_structure
 from optix_ops._compression._workers import Workers
 from optix_ops._dtypes import widen
 from optix_ops._trees import PyTree, is_array
+
+
+class Watch(NamedTuple):
+    """What tells a worker's own steps from all else that may change its copy. See `_watch.py`.
+
+    Attributes:
+      steps: The number of steps since the last round.
+      every: The setting of that name. From it `migrate` knows the `steps` of an old state.
+      reach: For each worker and leaf, how far from the anchor the copy's own updates can have led.
+      sketch: For each worker, a sum over its copy as the last round left it, and that sum's slack.
+      parted: Whether a round has failed to make the copies equal.
+    """
+
+    steps: jax.Array
+    every: jax.Array
+    reach: jax.Array
+    sketch: jax.Array
+    parted: jax.Array
 
 
 class LocalStepsState(NamedTuple):
@@ -27,7 +45,7 @@ class LocalStepsState(NamedTuple):
       residual: What each worker has not sent yet, `e`. It is `None` for leaves that go whole.
       anchor: The shared parameters of the last round, in at least float32.
       outer_state: The state of `outer`.
-      span: For each leaf, a bound on how far any copy had to jump in the last round.
+      watch: What notices copies that were set, or that did not meet. Its fields are private.
 
     Example:
       >>> import jax.numpy as jnp, optax, optix_ops as ox
@@ -43,7 +61,7 @@ class LocalStepsState(NamedTuple):
     residual: optax.Updates
     anchor: optax.Params
     outer_state: optax.OptState
-    span: jax.Array
+    watch: Watch
 
 
 def replicate(
@@ -90,106 +108,13 @@ def replicate(
     return jax.tree.map(copies, params) if team.shape else params
 
 
-def shared_params(state: optax.OptState, params: optax.Params | None = None) -> optax.Params:
-    """The parameters that all workers had after the last round, for evaluation and export.
-
-    They have no worker axis, and reading them sends nothing. Steps since the last round are not in
-    them, so end a run on a multiple of `every`.
-
-    Args:
-      state: Any optimizer state that holds one `LocalStepsState`.
-      params: If given, the result has their dtypes. Otherwise it is in at least float32.
-
-    Example:
-      >>> import jax.numpy as jnp, optax, optix_ops as ox
-      >>> tx = ox.local_steps(optax.adamw(1e-3), workers=2, every=5)
-      >>> ox.shared_params(tx.init(ox.replicate(jnp.ones(3), workers=2))).tolist()
-      [1.0, 1.0, 1.0]
-    """
-    anchor = _find("shared_params", state).anchor
-    # Copied, so that the result outlives a state that is donated to the next step.
-    dtypes = anchor if params is None else params
-    return jax.tree.map(lambda a, p: jnp.copy(a).astype(p.dtype), anchor, dtypes)
-
-
-def resize_local_steps_state(
-    state: optax.OptState,
-    params: optax.Params,
-    workers: Mesh | int | None,
-    *,
-    axis_name: str | None = None,
-    like: optax.Params | None = None,
-) -> tuple[optax.Params, optax.OptState]:
-    """Moves a run of `local_steps` to other workers, at any step.
-
-    Every new worker starts from the mean over the old ones of the copy, of what was held back and
-    of the state of `inner`, so the next round receives all that it was owed. Counts come from the
-    first worker, and `skipped` starts again. If the number of workers stays, each keeps its own.
-
-    Args:
-      state: Any optimizer state that holds one `LocalStepsState`, in JAX or NumPy arrays. With
-        several processes, all call this with the same state.
-      params: The old workers' copies.
-      workers: The new workers, as for `local_steps`.
-      axis_name: The workers' axis, if the mesh has several.
-      like: One copy of the parameters, or their shapes, sharded over the other axes of the mesh as
-        the result should be. By default, it is not sharded over them.
-
-    Returns:
-      The copies and the state for the new workers.
-
-    Example:
-      >>> import jax.numpy as jnp, optax, optix_ops as ox
-      >>> params = ox.replicate(jnp.zeros(3), workers=4)
-      >>> state = ox.local_steps(optax.adamw(1e-3), workers=4, every=5).init(params)
-      >>> params, state = ox.resize_local_steps_state(state, params, 2)
-      >>> params.shape
-      (2, 3)
-    """
-    function = "resize_local_steps_state"
-    new, old = Workers.parse(function, workers, axis_name), _find(function, state)
-    front = np.shape(old.skipped)
-    check_structure(function, "parameters", params, old.anchor)
-    anchors = jax.tree.leaves(old.anchor)
-    for (path, p), anchor in zip(jax.tree.leaves_with_path(params), anchors, strict=True):
-        if p.shape != (*front, *anchor.shape):
-            raise ValueError(
-                f"{function}: parameter '{leaf_name(path)}' has shape {p.shape}, but the state is "
-                f"for {(*front, *anchor.shape)}. Pass the copies that were saved with the state."
-            )
-    twins = dict(jax.tree.leaves_with_path(like))
-
-    def own(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
-        shape = x.shape[len(front) :]
-        return restack(new, x, shape, twin_of(twins, path, shape))
-
-    def shared(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
-        return put(new, x, twin_of(twins, path, np.shape(x)))
-
-    def move(node: PyTree) -> PyTree:
-        if not _is_state(node):
-            return put(new, node)
-        skipped = old.skipped if front == new.shape else np.zeros(new.shape, np.int32)
-        return LocalStepsState(
-            count=put(new, old.count),
-            skipped=put(new, skipped, stacked=True),
-            inner_state=jax.tree.map_with_path(own, old.inner_state),
-            residual=jax.tree.map_with_path(own, old.residual),
-            anchor=jax.tree.map_with_path(shared, old.anchor),
-            outer_state=jax.tree.map_with_path(shared, old.outer_state),
-            span=put(new, old.span),
-        )
-
-    return jax.tree.map_with_path(own, params), jax.tree.map(move, state, is_leaf=_is_state)
-
-
 def first_copy(workers: Workers, params: optax.Params) -> optax.Params:
     """The first worker's copy, on all workers."""
     if workers.mesh is None:
         return jax.tree.map(lambda p: p[0], params) if workers.shape else params
 
     def program(own: optax.Params, _: None) -> tuple[None, optax.Params]:
-        is_first = lax.axis_index(workers.axis_name) == 0
+        is_first = workers.index() == 0
         first = jax.tree.map(lambda p: workers.sum(jnp.where(is_first, widen(p), 0)), own)
         return None, keep_sharding(workers, first, own)
 
@@ -217,15 +142,47 @@ def check_equal_copies(function: str, workers: Workers, params: optax.Params) ->
             )
 
 
-def _is_state(node: PyTree) -> bool:
+def is_local_state(node: PyTree) -> bool:
     return isinstance(node, LocalStepsState)
 
 
-def _find(function: str, state: optax.OptState) -> LocalStepsState:
-    found = [node for node in jax.tree.leaves(state, is_leaf=_is_state) if _is_state(node)]
+def find_state(function: str, state: optax.OptState) -> LocalStepsState:
+    found = list(filter(is_local_state, jax.tree.leaves(state, is_leaf=is_local_state)))
     if len(found) != 1:
         raise ValueError(
             f"{function}: needs one LocalStepsState, but found {len(found)} in the state, a "
             f"{type(state).__name__}. Pass the state of local_steps, as its init returns it."
         )
     return found[0]
+
+
+def split_state(state: LocalStepsState) -> tuple[PyTree, PyTree]:
+    """The parts of the state that each worker has for itself, and those that all share."""
+    steps, every, reach, sketch, parted = state.watch
+    own = state.skipped, reach, sketch, state.inner_state, state.residual
+    return own, (state.count, steps, every, parted, state.anchor, state.outer_state)
+
+
+def join_state(own: PyTree, shared: PyTree) -> LocalStepsState:
+    skipped, reach, sketch, inner_state, residual = own
+    count, steps, every, parted, anchor, outer_state = shared
+    watch = Watch(steps, every, reach, sketch, parted)
+    return LocalStepsState(count, skipped, inner_state, residual, anchor, outer_state, watch)
+
+
+def residual_by_leaf(state: LocalStepsState) -> list[jax.Array | None]:
+    """An entry for each leaf of the parameters, which is `None` if it goes whole."""
+    by_path = dict(jax.tree.leaves_with_path(state.residual))
+    return [by_path.get(path) for path, _ in jax.tree.leaves_with_path(state.anchor)]
+
+
+def check_saved_together(function: str, state: LocalStepsState, params: optax.Params) -> None:
+    """Raises unless `params` are the copies of the workers that `state` is of."""
+    check_structure(function, "parameters", params, state.anchor)
+    anchors, front = jax.tree.leaves(state.anchor), np.shape(state.skipped)
+    for (path, p), anchor in zip(jax.tree.leaves_with_path(params), anchors, strict=True):
+        if p.shape != (*front, *anchor.shape):
+            raise ValueError(
+                f"{function}: parameter '{leaf_name(path)}' has shape {p.shape}, but the state is "
+                f"for {(*front, *anchor.shape)}. Pass the copies that were saved with the state."
+            )

@@ -8,6 +8,8 @@ import optax
 from jax.sharding import Mesh
 
 from optix_ops._checks import check_flag, check_function, check_integer
+from optix_ops._compression._own_draws import with_own_draws
+from optix_ops._compression._per_worker import take_rows
 from optix_ops._compression._workers import Workers
 from optix_ops._documents import count_examples, divide, slice_examples
 from optix_ops._dtypes import wide_dtype, widen
@@ -15,8 +17,10 @@ from optix_ops._trees import PyTree, check_has_weights, is_array, is_weight, tak
 
 # (params, batch, *args, **kwargs) -> the batch's mean loss, or that and a tree of other results.
 LossFn = Callable[..., jax.Array | tuple[jax.Array, PyTree]]
-# (examples, their key or None) -> ((loss, aux), grads) of one worker.
-_Evaluate = Callable[[PyTree, jax.Array | None], tuple[tuple[jax.Array, PyTree], PyTree]]
+# (examples, their key or None, their microbatch's number) -> ((loss, aux), grads) of one worker.
+_Evaluate = Callable[
+    [PyTree, jax.Array | None, jax.Array | int], tuple[tuple[jax.Array, PyTree], PyTree]
+]
 
 
 def local_grad(
@@ -35,6 +39,10 @@ def local_grad(
     stays on that worker. `jax.grad` would all-reduce it, which is what compression is there to
     avoid (Lin et al., "Deep Gradient Compression", ICLR 2018).
 
+    Each worker and microbatch draws its own dropout masks, wherever the key comes from. A key among
+    the arguments is always made their own. Any other is if the draw grows with the batch, so fixed
+    random features stay as they are.
+
     The examples of a `Ragged` are its outermost segments, and the loss gets a `Ragged` of the
     worker's own. If `pack(..., shards=N)` made it, worker `w` gets shard `w` instead, with the
     matching rows of the batch's other arrays.
@@ -48,14 +56,14 @@ def local_grad(
       replicas: Whether `params` has a copy for each worker, as `replicate` makes them for
         `local_steps`. Each gradient is then taken at the worker's own copy.
       microbatch_size: The most examples that a worker evaluates at once, to save memory. Their
-        losses and gradients are averaged, with each example counting alike. Each microbatch gets a
-        `key` of its own, and `aux` gets an axis of microbatches after that of the workers.
+        losses and gradients are averaged, with each example counting alike. `aux` gets an axis of
+        microbatches after that of the workers.
 
     Returns:
       A function with the arguments of `loss_fn` that returns `grads`, or `(grads, aux)`. Unless
-      `workers` is `None`, every leaf has a leading worker axis, and the keyword argument `key` is
-      split among the workers. Other arguments reach all workers whole. Leaves of `params` that are
-      not floating-point arrays get the gradient `None`.
+      `workers` is `None`, every leaf has a leading worker axis. Further arguments reach all workers
+      whole, unless `per_worker` marks them. Leaves of `params` that are not floating-point arrays
+      get the gradient `None`.
 
     Example:
       >>> import jax.numpy as jnp, optix_ops as ox
@@ -123,45 +131,56 @@ def _on_each_worker(
         if team.shape or microbatch_size:
             _check_batch(function, batch, team.count, microbatch_size if has_aux else None)
             batch = divide(function, batch, team.count) if team.shape else batch
-            if kwargs.get("key") is not None:
+            if is_array(kwargs.get("key")):
                 key = kwargs.pop("key")
         if team.shape and key is not None:
             key = jax.random.split(key, team.count)
         # Only arrays are traced, so flags such as train=True stay Python values.
         param_arrays, fill_params = take(params, is_array)
-        other_arrays, fill_others = take((args, kwargs), is_array)
+        marked, others, join_arguments = take_rows(function, team, (args, kwargs))
+        other_arrays, fill_others = take(others, is_array)
         if replicas:
             team.check_copies(function, "parameter", param_arrays)
 
         def program(part: PyTree, shared: PyTree) -> tuple[PyTree, None]:
-            (batch, key, copies), (common, others) = part, shared
+            (batch, key, copies, marked), (common, others) = part, shared
             params = fill_params(team.own_row(copies) if replicas else common)
-            args, kwargs = fill_others(others)
+            arguments = join_arguments(team.own_row(marked), fill_others(others))
             weights, fill_weights = take(params, is_weight)
 
-            def loss(weights: PyTree, examples: PyTree, key: jax.Array | None) -> PyTree:
+            def differentiate(examples: PyTree, key: jax.Array | None, arguments: PyTree) -> PyTree:
+                args, kwargs = arguments
                 keywords = kwargs if key is None else kwargs | {"key": key}
-                result = loss_fn(fill_weights(weights), examples, *args, **keywords)
-                return result if has_aux else (result, None)
 
-            def evaluate(examples: PyTree, key: jax.Array | None) -> PyTree:
-                return jax.value_and_grad(loss, has_aux=True)(weights, examples, key)
+                def loss(weights: PyTree) -> PyTree:
+                    result = loss_fn(fill_weights(weights), examples, *args, **keywords)
+                    return result if has_aux else (result, None)
+
+                return jax.value_and_grad(loss, has_aux=True)(weights)
+
+            def evaluate(examples: PyTree, key: jax.Array | None, piece: jax.Array | int) -> PyTree:
+                if team.count == 1 and microbatch_size is None:
+                    return differentiate(examples, key, arguments)
+                identity = team.index(), piece
+                return with_own_draws(function, differentiate, examples, key, arguments, identity)
 
             key = team.own_row(key)
             if microbatch_size is None:
-                value, grads = evaluate(batch, key)
+                value, grads = evaluate(batch, key, 0)
             else:
                 value, grads = _in_microbatches(
                     function, evaluate, weights, batch, key, microbatch_size
                 )
             return (value if has_aux else value[0], grads), None
 
-        def run(batch: PyTree, key: jax.Array | None, params: PyTree, others: PyTree) -> PyTree:
-            copies, common = (params, None) if replicas else (None, params)
-            return team.map(program, (team.divide(batch), key, copies), (common, others))[0]
+        def run(own: PyTree, params: PyTree, others: PyTree) -> PyTree:
+            (batch, key, marked), copies = own, params if replicas else None
+            divided = team.divide(batch), key, copies, marked
+            return team.map(program, divided, (None if replicas else params, others))[0]
 
         # Outside jit, shard_map runs one operation at a time and refuses meshes of several axes.
-        return (run if team.mesh is None else jax.jit(run))(batch, key, param_arrays, other_arrays)
+        compiled = run if team.mesh is None else jax.jit(run)
+        return compiled((batch, key, marked), param_arrays, other_arrays)
 
     return value_and_grad
 
@@ -186,7 +205,7 @@ def _in_microbatches(
 
     def evaluate_at(index: jax.Array | int, length: int) -> PyTree:
         examples = slice_examples(function, batch, index * size, length)
-        (loss, aux), grads = evaluate(examples, None if keys is None else keys[index])
+        (loss, aux), grads = evaluate(examples, None if keys is None else keys[index], index)
         return (loss, grads), aux
 
     def add(total: PyTree, index: jax.Array | int, length: int = size) -> tuple[PyTree, PyTree]:

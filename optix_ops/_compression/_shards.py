@@ -148,8 +148,8 @@ def stand_in(workers: Workers, leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Ar
 
 def put(workers: Workers, x: ArrayLike, like: object = None, *, stacked: bool = False) -> jax.Array:
     """Places an array that every process has whole, and sends nothing."""
-    if _is_key(x):
-        return _through_key_data(lambda data: put(workers, data, stacked=stacked), x)
+    if is_key(x):
+        return through_key_data(lambda data: put(workers, data, stacked=stacked), x)
     host = np.asarray(x)
     if workers.mesh is None:
         return jnp.asarray(host)
@@ -162,8 +162,8 @@ def restack(workers: Workers, x: ArrayLike, shape: tuple[int, ...], like: object
 
     What cannot be averaged, such as a count or a key, comes from the first worker.
     """
-    if _is_key(x):
-        return _through_key_data(lambda d: restack(workers, d, (*shape, d.shape[-1]), None), x)
+    if is_key(x):
+        return through_key_data(lambda d: restack(workers, d, (*shape, d.shape[-1]), None), x)
     host, wanted = np.asarray(x), (*workers.shape, *shape)
     if host.shape not in (shape, wanted):
         is_real = jnp.issubdtype(host.dtype, jnp.floating)
@@ -171,11 +171,11 @@ def restack(workers: Workers, x: ArrayLike, shape: tuple[int, ...], like: object
     return put(workers, np.broadcast_to(host, wanted), like, stacked=True)
 
 
-def _is_key(x: object) -> TypeGuard[jax.Array]:
+def is_key(x: object) -> TypeGuard[jax.Array]:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _through_key_data(move: Callable[[jax.Array], jax.Array], key: jax.Array) -> jax.Array:
+def through_key_data(move: Callable[[jax.Array], jax.Array], key: jax.Array) -> jax.Array:
     """Moves a random key as its integers, since NumPy cannot hold the key itself."""
     return jax.random.wrap_key_data(move(jax.random.key_data(key)), impl=jax.random.key_impl(key))
 

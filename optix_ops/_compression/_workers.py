@@ -188,6 +188,14 @@ class Workers:
         """Within `map`: the worker's part of a stacked tree, without its axis of length 1."""
         return jax.tree.map(lambda x: lax.squeeze(x, [0]), part) if self.shape else part
 
+    def index(self) -> jax.Array | int:
+        """Within `map`: this worker's number."""
+        return 0 if self.axis_name is None else lax.axis_index(self.axis_name)
+
+    def as_shared(self, x: jax.Array) -> jax.Array:
+        """Within `map`: `x`, which all have alike, as a common result. Nothing is sent."""
+        return x if self.mesh else self.gather(x)[0]
+
     def sum(self, x: jax.Array) -> jax.Array:
         """Within `map`: the sum over workers."""
         if self.mesh is None:  # Under vmap and an explicit mesh, psum fails in jax 0.12.2.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from optix_ops._dtypes import promoted
-from optix_ops._loops import repeat
+from optix_ops._loops import once_if
 from optix_ops._per_example import _arithmetic
 from optix_ops._per_example._gradients import Gradients
 from optix_ops._per_example._norms._factored import Factored, Holder
@@ -69,7 +69,8 @@ def _weigh_and_add(
     factors: jax.Array | None = None,
 ) -> Results:
     """With no `starts`, nothing is added up."""
-    is_sure, estimates, weights, all_finite = mask, [], [], jnp.array(True)
+    is_sure, estimates, weights = mask, [], []
+    all_finite = jnp.array(True)
     for holders, weigh in zip(subtrees, weighs, strict=True):
         parts = [holder.squares() for holder in holders]
         squares = _total(parts, mask)
@@ -97,18 +98,15 @@ def _weigh_and_add(
 def _marked_unless(
     all_finite: jax.Array, subtrees: Sequence[Sequence[Holder]]
 ) -> Sequence[Sequence[Holder]]:
-    """Gives the factors that have no markers yet their own, in the rare step that needs them.
-
-    This is a loop that runs at most once. A branch would copy the factors where it is not taken.
-    """
+    """Gives the factors that have no markers yet their own, in the rare step that needs them."""
     holders, structure = jax.tree.flatten(subtrees, lambda x: isinstance(x, Holder))
     late = {i: x for i, x in enumerate(holders) if isinstance(x, Factored) and x.is_marked_late}
 
-    def mark(_: jax.Array, factors: dict[int, Factored]) -> dict[int, Factored]:
+    def mark(factors: dict[int, Factored]) -> dict[int, Factored]:
         return {i: x.marked() for i, x in factors.items()}
 
     if late:
-        late = repeat(mark, late, ~all_finite, at_most=1)
+        late = once_if(~all_finite, mark, late)
     return jax.tree.unflatten(structure, [late.get(i, x) for i, x in enumerate(holders)])
 
 

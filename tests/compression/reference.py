@@ -67,7 +67,7 @@ def reference_message(e, sparsity):
     for start in range(0, e.size, chunk):
         x = flat[start : start + chunk]
         chosen = np.argsort(-np.abs(x), kind="stable")[: max(1, round(len(x) * (1 - sparsity)))]
-        if len(chosen := chosen[x[chosen] != 0]):
+        if len(chosen := chosen[np.abs(x[chosen]) > np.abs(x).max() / 64]):
             scale = float(np.abs(x[chosen]).mean().astype(jax.numpy.bfloat16))
             sent[start + chosen] = np.sign(x[chosen]) * scale
     return sent.reshape(e.shape)

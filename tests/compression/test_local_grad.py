@@ -80,6 +80,50 @@ def test_gradients_through_a_collective_average_to_that_of_the_whole_batch(team)
     assert_close(np.asarray(grads).mean(), 3 * np.mean((x - x.mean()) ** 3))
 
 
+KEY = jax.random.key(3)
+DROPOUTS = {
+    "by position": (lambda key: key, (KEY,)),
+    "raw": (lambda key: key, (jax.random.PRNGKey(3),)),
+    "in rngs": (lambda rngs: rngs["dropout"], ({"dropout": KEY},)),
+    "closed over": (lambda: KEY, ()),
+    "from the step": (lambda step: jax.random.fold_in(KEY, step), (jnp.int32(7),)),
+    "marked": (lambda key: key, (ox.per_worker(jax.random.split(KEY)),)),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("source", DROPOUTS)
+@pytest.mark.parametrize(("team", "size"), [("simulated", 1), ("explicit", 2), ("auto", None)])
+def test_no_two_rows_share_a_mask_and_random_features_stay(source, team, size):
+    key_of, arguments = DROPOUTS[source]
+
+    def masked(w, x, *arguments):
+        mask = jax.random.bernoulli(key_of(*arguments), 0.5, x.shape)
+        features = jax.random.normal(KEY, (64, 1))
+        return jnp.mean(jnp.where(mask, w * x, 0) @ features), (mask, features)
+
+    grad = ox.local_grad(masked, TEAMS[team], has_aux=True, microbatch_size=size)
+    grads, (masks, features) = jax.device_get(
+        jax.jit(grad)(jnp.ones(()), np.ones((8, 64), "f"), *arguments)
+    )
+    assert len(np.unique(masks.reshape(8, 64), axis=0)) == 8
+    assert len(np.unique(features.reshape(-1, 64), axis=0)) == 1
+    assert_close(grads, (masks.reshape(2, 4, 64) @ features.reshape(-1, 64)[0]).mean(1))
+
+
+@pytest.mark.parametrize("team", ["simulated", "explicit"])
+def test_only_marked_arguments_are_divided(team):
+    def shifted(w, x, stats, *, pair):
+        return w * (stats["mean"] + pair.sum()), {"mean": stats["mean"] + x.mean()}
+
+    grad, x = ox.local_grad(shifted, TEAMS[team], has_aux=True), np.float32([1, 1, 5, 5])
+    stats, pair = {"mean": np.float32([10, 20])}, np.uint32([1, 2])  # It looks like a raw key.
+    grads, new = grad(jnp.ones(()), x, ox.per_worker(stats), pair=pair)
+    assert (grads.tolist(), new["mean"].tolist()) == ([13, 23], [11, 25])
+    with pytest.raises(ValueError, match=r"a row for each of the 2 workers, but 'mean' .* \(3,\)"):
+        grad(jnp.ones(()), x, ox.per_worker({"mean": np.ones(3)}), pair=pair)
+
+
 def test_a_model_with_leaves_that_are_not_arrays():
     def mean_output(model, x):
         return jax.vmap(model)(x).mean()

@@ -74,11 +74,12 @@ def history(team):
 def test_follows_the_reference_and_skips_what_is_not_finite(team):
     runs = history(team)[1]
     expected = reference_local_steps(PARAMS, GRADS, **SETTINGS)
-    for t, ((params, state), (p, anchor, e)) in enumerate(zip(runs[1:], expected, strict=True), 1):
+    for (params, state), (p, anchor, e) in zip(runs[1:], expected, strict=True):
         residual = e | {"bias": None, "scale": None}
-        assert_close((params, ox.shared_params(state), state.residual), (p, anchor, residual))
-        for name in SHAPES if t % 3 == 0 else ():
-            assert (np.asarray(params[name]) == np.asarray(state.anchor[name])).all()
+        stale = ox.shared_params(state, stale=True)
+        assert_close((params, stale, state.residual), (p, anchor, residual))
+        now = jax.tree.map(lambda p, e: (p - e).mean(0), p, e)
+        assert_close(ox.shared_params(state, params), now)
     assert (state.count, state.skipped.tolist()) == (10, [1, 1])
 
 
@@ -101,15 +102,16 @@ def test_each_device_holds_only_its_shard_and_nothing_is_gathered_whole(team):
 def test_only_a_round_sends_anything_and_the_report_counts_it():
     text = history("mesh")[0].as_text()
     found = re.findall(r"= (\w+)\[(.*)\]\S* (all-\S+|collective-\S+|reduce-scatter)\((.*)", text)
-    assert all("/cond/branch_1_fun/" in rest for *_, rest in found)
+    assert all("/while/body/" in rest for *_, rest in found)
     chunks = 7 + 2
     size = 2 * chunks + -(-chunks * 13 * 9 // 8)
     assert sorted(x[:3] for x in found) == [
-        ("f32", "57", "all-reduce"),
+        ("f32", "2", "all-reduce"),  # A piece of the model, only if weights were set.
+        ("f32", "2,60", "all-gather"),
         ("u8", f"2,{size}", "all-gather"),
     ]
     traffic = ox.local_steps_traffic(PARAMS, 2, every=3, min_size=360)
-    assert traffic.total_bytes(8) == 2 * (size + 4 * 57)
+    assert traffic.total_bytes(8) == 2 * (size + 4 * 60)
 
 
 @pytest.mark.parametrize("team", ["simulated", "explicit shards"])
@@ -156,35 +158,35 @@ def test_a_round_after_every_exact_step_is_data_parallel_sgd():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_copies_meet_bit_for_bit_where_entries_cross_zero(dtype):
-    """Plain `anchor - p` would leave thousands of these apart. A frozen leaf keeps every bit."""
+def test_each_entry_meets_within_a_rounding_of_its_own_jump(dtype):
+    """One gradient is a million times the usual. A frozen leaf keeps every bit."""
     inner = optax.partition({0: optax.sgd(1.0), 1: optax.set_to_zero()}, {"w": 0, "frozen": 1})
     tx = ox.local_steps(inner, 4, every=2, min_size=0)
     start = {"w": np.zeros(20_000, dtype), "frozen": normal(0, {"w": (50,)})["w"].astype(dtype)}
     params, step = ox.replicate(start, 4), stepper(tx)
     state = tx.init(params)
     for t in range(1, 9):
-        params, state = step(params, state, normal(t, {"w": (20_000,), "frozen": (50,)}, (4,)))
+        grads, before = normal(t, {"w": (20_000,), "frozen": (50,)}, (4,)), params["w"]
+        grads["w"][0, :100] *= 1e6 if t == 3 else 1
+        params, state = step(params, state, grads)
         assert (np.asarray(params["frozen"]) == start["frozen"]).all()
         if t % 2 == 0:
-            assert (
-                np.asarray(params["w"]) == np.asarray(ox.shared_params(state, params)["w"])
-            ).all()
+            anchor = np.float64(ox.shared_params(state)["w"].astype(dtype))
+            miss, jump = (np.abs(np.float64(p) - anchor) for p in (params["w"], before))
+            assert (miss <= 2.0**-22 * jump).all()
     assert np.count_nonzero(params["w"][0]) > 5000
 
 
-def test_copies_that_no_update_can_join_are_a_rounding_apart_until_the_next_round():
-    """One worker's gradient at the second round is a thousand times the usual."""
-    tx, shapes = ox.local_steps(optax.sgd(0.01), 4, every=5, sparsity=0), {"w": (20_000,)}
-    params, step = ox.replicate(normal(0, shapes), 4), stepper(tx)
-    state, gaps = tx.init(params), []
-    for t in range(1, 16):
-        grads = normal(t, shapes, (4,))
-        grads["w"][0] *= 1000 if t == 10 else 1
+def test_leaves_of_one_shape_give_what_each_gives_alone():
+    shapes = {"a": (8, 64), "b": (3,), "c": (8, 64), "d": (), "e": (3,), "f": (), "g": (8, 64)}
+    shapes |= {"h": (19, 20), "i": (19, 20)}  # Their chunks would not line up in a stack.
+    start, all_grads = normal(0, shapes), [normal(t, shapes, (2,)) for t in range(1, 7)]
+    tx, params = optimizer("simulated"), ox.replicate(start, 2)
+    state, step = tx.init(params), stepper(tx)
+    for grads in all_grads:
         params, state = step(params, state, grads)
-        gaps.append(np.abs(params["w"] - state.anchor["w"][None]).max() / state.span[0])
-    assert gaps[4] == gaps[14] == 0
-    assert gaps[9] <= 2.0**-24
+    *_, (expected, _, _) = reference_local_steps(start, all_grads, **SETTINGS)
+    assert_close(params, expected)
 
 
 def test_a_random_key_in_the_state_moves_to_other_workers():
@@ -209,7 +211,7 @@ def test_the_message_with_zeros_ties_and_short_chunks(sparsity, workers):
     for name in grads.keys() - {"empty"}:
         sent = np.stack([reference_message(g.astype(np.float64), sparsity) for g in grads[name]])
         assert_close(state.residual[name], grads[name] - sent)
-        assert_close(params[name][0], -sent.mean(0), 5e-6)  # Nine workers' span sets the grid.
+        assert_close(params[name][0], -sent.mean(0))
 
 
 def test_muon_sees_matrices_and_extra_arguments_reach_each_worker():
@@ -220,9 +222,20 @@ def test_muon_sees_matrices_and_extra_arguments_reach_each_worker():
     inner = optax.chain(optax.contrib.muon(0.1), scaled)
     tx, start = ox.local_steps(inner, 2, every=2), {"kernel": PARAMS["kernel"]}
     params, grads = ox.replicate(start, 2), {"kernel": GRADS[0]["kernel"]}
-    updates, _ = tx.update(grads, tx.init(params), params, value=np.float32([1, 3]), label="ab")
+    values = ox.per_worker(np.float32([1, 3]))
+    updates, _ = tx.update(grads, tx.init(params), params, value=values, label="ab")
     alone = jax.jit(lambda g: inner.update(g, inner.init(start), start, value=3.0, label="ab")[0])
     assert_close(updates["kernel"][1], alone({"kernel": grads["kernel"][1]})["kernel"])
+
+
+def test_an_extra_argument_that_is_not_marked_reaches_each_worker_whole():
+    def by_weights(updates, state, params, *, weights):
+        return -updates * weights, state
+
+    tx = ox.local_steps(optax.GradientTransformationExtraArgs(lambda _: (), by_weights), 2, every=1)
+    params = ox.replicate(np.zeros(2, np.float32), 2)
+    updates, _ = tx.update(params + 1, tx.init(params), params, weights=np.float32([1, 0]))
+    assert updates.tolist() == [[-1, 0], [-1, 0]]
 
 
 @pytest.mark.parametrize(

@@ -440,3 +440,12 @@ def test_adamw_on_the_biases_gets_their_mean_gradient():
         expected, alone = adamw.update(grads["bias"].mean(axis=0), alone, params["bias"])
         assert_close(updates["bias"], expected)
         assert updates["kernel"].shape == shapes["kernel"]
+
+
+@pytest.mark.parametrize("other", [optax.adam(0.1), optax.set_to_zero()])
+def test_a_part_with_no_exchange_is_an_error(other):
+    shapes = {"kernel": (20, 10), "bias": (3,)}
+    parts = {"kernel": ox.dgc_momentum(0.1, workers=2), "bias": other}
+    tx, params = optax.partition(parts, {name: name for name in shapes}), normal(0, shapes)
+    with pytest.raises(ValueError, match="sends 'bias' through no exchange"):
+        jax.eval_shape(tx.update, normal(1, shapes, (2,)), tx.init(params), params)

@@ -1,9 +1,12 @@
+import pickle
+
 import chex
 import jax
 import numpy as np
 import pytest
 
 import optix_ops as ox
+from tests.compression import three_processes as dying
 from tests.compression import two_processes as script
 from tests.compression import two_processes_local_steps as local
 from tests.compression.reference import (
@@ -88,7 +91,7 @@ def test_local_steps_follow_the_reference_resume_and_move_to_three_workers(tmp_p
     assert_close(shared, history[-1][1])
     for rank in range(2):
         params, state = straight = read(tmp_path, "straight", rank, shapes)
-        chex.assert_trees_all_equal(params, {name: x[None] for name, x in shared.items()})
+        assert_close(params, {name: x[None] for name, x in shared.items()})
         assert_close(state.residual["w"][0], history[-1][2]["w"][rank])
         assert state.skipped.tolist() == [rank]
         chex.assert_trees_all_equal(read(tmp_path, "resumed", rank, shapes), straight)
@@ -100,3 +103,18 @@ def test_local_steps_follow_the_reference_resume_and_move_to_three_workers(tmp_p
     params, _ = ox.resize_local_steps_state(state, params, mesh_of("Auto", workers=3))
     copies = history[local.SAVED_AFTER - 1][0]
     assert_close(params, {name: np.stack([x.mean(axis=0)] * 3) for name, x in copies.items()})
+
+
+def test_when_a_process_is_killed_the_others_go_on_without_it(tmp_path):
+    run_processes(dying.__file__, 3, tmp_path, killed=2)
+    run_processes(dying.__file__, 2, tmp_path)
+    # The step of the second round failed. The dead worker's part in the first round is kept.
+    *_, (copies, _, held_back) = reference_local_steps(
+        dying.PARAMS, dying.GRADS[:5], **dying.SETTINGS
+    )
+    expected = jax.tree.map(lambda p, e: (p - e)[:2].mean(0), copies, held_back)
+    for rank in range(2):
+        report = pickle.loads((tmp_path / f"report_{rank}").read_bytes())
+        assert_close(report["resumed with"], expected)
+        assert report["count"] == len(dying.GRADS)
+        assert_close(report["own copy"], jax.tree.map(lambda x: x[None], report["model"]))

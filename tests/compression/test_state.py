@@ -14,7 +14,8 @@ PARAMS = normal(0, SHAPES)
 
 def optimizer(workers):
     core = optax.masked(ox.scale_by_dgc(0.5, workers=workers), {"w": True, "frozen": False})
-    return optax.chain(core, optax.scale_by_schedule(lambda _: 1.0))
+    rest = optax.masked(ox.dgc_momentum(0.0, workers=workers), {"w": False, "frozen": True})
+    return optax.chain(core, optax.scale_by_schedule(lambda _: 1.0), rest)
 
 
 def saved_state(workers):
@@ -38,7 +39,7 @@ def test_resizing_pays_out_all_that_was_owed(old, new):
         assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
 
     before, zeros = state[0].inner_state, np.zeros(fresh[0].inner_state.velocity["w"].shape)
-    sent, after = jax.jit(tx.update)({**PARAMS, "w": zeros}, resized)
+    sent, after = jax.jit(tx.update)({"w": zeros, "frozen": zeros[..., 0, :3]}, resized)
     owed = before.residual["w"] + 0.5 * before.velocity["w"]
     assert_close(sent["w"], owed.mean(axis=0) if old else owed)
     assert (after[0].inner_state.count, after[1].count) == (before.count + 1, state[1].count + 1)

@@ -47,7 +47,7 @@ def test_stages_start_where_the_formula_says(begin, steps):
     )
     assert traffic.dense_bytes_per_step == 2 * 1_024_000
     for t in range(15):
-        level = levels[min((t - begin) * 5 // steps, 4)] if t >= begin else None
+        level = levels[min((t - begin) * 5 // steps, t - begin, 4)] if t >= begin else None
         expected = 8 * round(1_024_000 * (1 - level)) if level else 4 * 1_024_000
         assert traffic.total_bytes(t + 1) - traffic.total_bytes(t) == expected
 

@@ -61,9 +61,15 @@ CASES = {
     "heavy_ball": (ox.heavy_ball(0.1, 0.9, 0.01), jax.grad(loss)),
     "dgc_momentum": (ox.dgc_momentum(0.1, workers=2, **COMPRESSION), ox.local_grad(loss, 2)),
     "scale_by_dgc": (ox.scale_by_dgc(**COMPRESSION), jax.grad(loss)),
-    "local_steps": (
+    "local_steps_4": (
         ox.local_steps(
-            optax.adamw(0.1), 2, every=1, sparsity=0.75, outer=optax.sgd(0.7, 0.9), min_size=8
+            optax.adamw(0.1),
+            2,
+            every=1,
+            sparsity=0.75,
+            outer=optax.sgd(0.7, 0.9),
+            decay=0.95,
+            min_size=8,
         ),
         ox.local_grad(loss, 2, replicas=True),
     ),
@@ -82,7 +88,7 @@ def start(name):
     params = PARAMS
     if name == "split_weight_norm":
         params = ox.split_weight_norm(params, {"b": False, "w": True})
-    if name == "local_steps":
+    if name == "local_steps_4":
         params = ox.replicate(params, 2)
     return {"params": params, "state": CASES[name][0].init(params)}
 

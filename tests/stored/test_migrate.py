@@ -214,3 +214,29 @@ def test_a_migrated_run_keeps_its_own_noise_whatever_the_plan_of_like(name):
     with pytest.raises(ValueError, match=r"noise_multiplier=2\.0 where this plan has 3\.0"):
         plan.epsilon_spent(state)
     assert like(name)[0].epsilon_spent(state) == pytest.approx(OLD[name][-1], rel=1e-6)
+
+
+@pytest.mark.parametrize("is_pickle", [False, True])
+def test_local_steps_with_a_span_take_the_step_that_they_took(is_pickle):
+    stored, like = read("local_steps"), start("local_steps_4")
+    run = ox.migrate(stored["saved"], like)
+    if is_pickle:
+        old = run["state"]._replace(watch=stored["saved"]["state"]["span"])
+        run = ox.migrate(run | {"state": old}, like)
+    actual, expected = (
+        (x["params"], x["state"][:-1])
+        for x in (step("local_steps_4", run), ox.migrate(stored["next"], like))
+    )
+    chex.assert_trees_all_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_local_steps_with_a_span_keep_what_they_held_back_between_rounds():
+    outer = optax.sgd(0.7, 0.9)
+    tx = ox.local_steps(optax.adamw(0.1), 2, every=3, sparsity=0.75, outer=outer, min_size=8)
+    params = ox.replicate(PARAMS, 2)
+    run = ox.migrate(read("local_steps")["saved"], {"params": params, "state": tx.init(params)})
+    with pytest.raises(ValueError, match="steps since the last round"):
+        ox.shared_params(run["state"])
+    model = ox.shared_params(run["state"], jax.tree.map(lambda p: p + 5, run["params"]))
+    expected = (run["params"]["w"] + 5 - run["state"].residual["w"]).mean(0)
+    np.testing.assert_allclose(model["w"], expected, rtol=1e-6)

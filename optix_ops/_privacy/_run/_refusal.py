@@ -1,11 +1,7 @@
 """Stops a step that fails its check, from inside a compiled program too where that is safe.
 
-Raising from a compiled program takes a call back to Python. That suits one CPU, where the error
-surfaces at the call, before the user's variables are replaced. It does not suit the others: on
-several devices the ones that did not raise would wait for ever, an accelerator would have to wait
-for the host at each step, `jax.export` cannot hold a callback, and arguments that were donated
-would be lost. Which of these a program is for is known only when it is lowered. So this is a
-primitive, which elsewhere lowers to nothing. Being one, it also sees any `jax.vmap` around it.
+`_raising.py` says where that is. This is a primitive of its own, since it must also see any
+`jax.vmap` around it.
 """
 
 from collections.abc import Sequence
@@ -16,6 +12,8 @@ import numpy as np
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
+
+from optix_ops._raising import can_call_back
 
 NAME = "PrivacyPlan.optimizer"
 
@@ -48,9 +46,6 @@ CAUSES = {
         "moves at each step, so call grad.at(state)(params, batch) with the latest state."
     ),
 }
-
-# How an argument of a lowered program says that it is donated.
-_DONATION_MARKS = "tf.aliasing_output", "jax.buffer_donor"
 
 
 class RefusedError(ValueError):
@@ -86,27 +81,9 @@ def _raise_by_callback(cause: jax.Array, *_: jax.Array) -> jax.Array:
 def _lower_for_cpu(
     context: mlir.LoweringRuleContext, *operands: ir.Value, may_raise: bool
 ) -> Sequence[ir.Value]:
-    module = context.module_context
-    # Under `shard_map` the context is of another kind, which does not count devices.
-    is_on_one_device = getattr(module.axis_context, "num_devices", None) == 1
-    is_exported = module.lowering_parameters.for_export
-    is_kept = is_exported or _callback_would_cost_the_cache()
-    if may_raise and is_on_one_device and not is_kept and not _donates(module.module):
+    if may_raise and can_call_back(context):
         return mlir.lower_fun(_raise_by_callback, multiple_results=False)(context, *operands)
     return operands[:1]
-
-
-def _callback_would_cost_the_cache() -> bool:
-    """Before jax 0.11, the persistent compilation cache leaves out a program that has one."""
-    options = jax.config.values
-    is_on = options["jax_compilation_cache_dir"] and options["jax_enable_compilation_cache"]
-    return bool(is_on) and jax.__version_info__ < (0, 11)
-
-
-def _donates(module: ir.Module) -> bool:
-    functions = [op.attributes for op in module.body.operations]
-    arguments = " ".join(str(x["arg_attrs"]) for x in functions if "arg_attrs" in x)
-    return any(mark in arguments for mark in _DONATION_MARKS)
 
 
 def _for_an_ensemble(

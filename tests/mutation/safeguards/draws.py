@@ -1,7 +1,7 @@
 """The safeguards of a call's arguments and random draws."""
 
 BY_FILE = {
-    "_clipping/_draws.py": [
+    "_draws/_own.py": [
         (
             "each example has its own draws",
             "keys = jax.random.fold_in(keys, word)",
@@ -45,7 +45,7 @@ BY_FILE = {
             "noise_in_a_loss_that_takes_only_one",
         ),
     ],
-    "_clipping/_loose_draws.py": [
+    "_draws/_loose.py": [
         (
             "a loose draw is found in a call",
             "for eqn in _jaxpr.with_inner(jaxpr.eqns))",

@@ -192,6 +192,8 @@ BY_FILE = {
             ".sum(1) < 0",
             "models_under_vmap_cannot",
         ),
+    ],
+    "_raising.py": [
         (
             "donated arguments are not lost",
             " and not _donates(module.module)",

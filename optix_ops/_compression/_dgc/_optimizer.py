@@ -10,11 +10,13 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from optix_ops._checks import check_flag, check_learning_rate, check_number, is_traced
-from optix_ops._compression._exchange import Exchanged, exchange, plan_step
-from optix_ops._compression._schedule import Schedule, as_python
+from optix_ops._checks import as_python, check_flag, check_learning_rate, check_number, is_traced
+from optix_ops._compression._dgc import _parts
+from optix_ops._compression._dgc._exchange import Exchanged, exchange, plan_step
+from optix_ops._compression._dgc._schedule import Schedule
+from optix_ops._compression._dgc._states import check_fit, initial_state
 from optix_ops._compression._shards import keep_sharding
-from optix_ops._compression._state import DGCState, check_fit, check_real, initial_state
+from optix_ops._compression._state import DGCState, check_real
 from optix_ops._compression._workers import Workers, shard_like
 from optix_ops._dtypes import widen
 from optix_ops._hyperparams import Scalar, fraction
@@ -61,7 +63,7 @@ def dgc_momentum(
       axis_name: The workers' axis, if the mesh has several.
       nesterov: Whether to use Nesterov momentum.
       sparsity: The share `s` of each leaf that is held back, in [0, 1). The values of a sequence
-        share `rampup_steps` equally, and the last one stays.
+        share `rampup_steps` equally, but have one step at least. The last one stays.
       rampup_begin_step: The first compressed step.
       rampup_steps: The length of the warm-up through the values of `sparsity`.
       min_size: Leaves with fewer entries are always sent whole.
@@ -168,7 +170,10 @@ def _dgc(
         )
 
     def init(params: optax.Params) -> DGCState:
-        return initial_state(function, params, given or Workers.parse(function, workers, axis_name))
+        team = given or Workers.parse(function, workers, axis_name)
+        if team.shape:
+            _parts.sign(params)
+        return initial_state(function, params, team)
 
     def update(
         grads: optax.Updates, state: DGCState, params: optax.Params | None = None
@@ -177,6 +182,8 @@ def _dgc(
         team = given or Workers.parse(function, len(u[0]) if u else 1, axis_name)
         check_real(function, "gradient", grads)
         check_fit(function, grads, state, params, team)
+        if team.shape:
+            _parts.check_all_exchanged(function, grads)
         g = [jnp.asarray(leaf) for leaf in jax.tree.leaves(grads)]
         shapes = [x.shape[len(team.shape) :] for x in u]
         plan = plan_step(function, schedule, shapes, [x.dtype for x in u], team, state.count)

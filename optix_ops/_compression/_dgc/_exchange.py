@@ -13,10 +13,16 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from optix_ops._compression._dgc._schedule import Schedule, entries_sent
 from optix_ops._compression._layout import Layout
-from optix_ops._compression._schedule import Schedule, entries_sent
 from optix_ops._compression._selection import largest_mask, largest_positions
 from optix_ops._compression._shards import on_buffers
+from optix_ops._compression._whole import (
+    all_reduce_bytes,
+    exchange_whole,
+    on_all_shards,
+    whole_layout,
+)
 from optix_ops._compression._workers import Workers
 
 # All-reduce the whole buffer; all-reduce it with zeros for what is held back; or gather index and
@@ -41,11 +47,6 @@ def choose_route(layout: Layout, k: tuple[int, ...], dtype: DTypeLike, workers: 
 def gather_bytes(pairs: int, dtype: DTypeLike, workers: int) -> int:
     """What each worker sends when all gather `pairs` indices and values from each other."""
     return (workers - 1) * pairs * 2 * np.dtype(dtype).itemsize
-
-
-def all_reduce_bytes(size: int, workers: int) -> int:
-    """What each worker sends in a ring all-reduce of `size` bytes."""
-    return 2 * (workers - 1) * size // workers
 
 
 @jax.tree_util.register_dataclass
@@ -130,7 +131,7 @@ def exchange(
         def send(buffer: jax.Array, plan: StepPlan) -> tuple[Sequence[jax.Array], jax.Array]:
             branches = [functools.partial(_send, route, plan, workers) for route in plan.routes]
             total, sent, finite = lax.switch(plan.route, branches, buffer)
-            return (total, sent), _on_all_shards(workers, finite)
+            return (total, sent), on_all_shards(workers, finite)
 
         leaves = [residuals[i] for i in large]
         (totals, sent), large_finite = on_buffers(workers, plan.layout, send, leaves, plan)
@@ -144,35 +145,6 @@ def exchange(
 @jax.jit  # So that leaves of one shape are traced once.
 def _after_sending(total: jax.Array, v: jax.Array, sent: jax.Array, masks: jax.Array) -> Exchanged:
     return Exchanged(total, jnp.where(sent, 0, v), sent & masks[0])
-
-
-def whole_layout(shapes: Sequence[tuple[int, ...]], shards: int) -> Layout:
-    """The layout of leaves that are sent whole, which need no rows."""
-    return Layout(tuple(shapes), shards, row=1)
-
-
-def exchange_whole(
-    workers: Workers, leaves: Sequence[jax.Array]
-) -> tuple[list[jax.Array], jax.Array]:
-    """The sums of `leaves` over the workers, from one all-reduce, and whether all are finite."""
-    filled = [x for x in leaves if x.size]
-    empty = [jnp.zeros(x.shape, x.dtype) for x in leaves if not x.size]
-    if not filled:
-        return empty, jnp.array(True)
-
-    def send(buffer: jax.Array, _: None) -> tuple[Sequence[jax.Array], jax.Array]:
-        total = workers.sum(buffer)
-        return [total], _on_all_shards(workers, jnp.isfinite(total).all())
-
-    layout = whole_layout([x.shape for x in filled], workers.shards)
-    (totals,), finite = on_buffers(workers, layout, send, filled)
-    sums, nothing = iter(totals), iter(empty)
-    return [next(sums if x.size else nothing).astype(x.dtype) for x in leaves], finite
-
-
-def _on_all_shards(workers: Workers, holds: jax.Array) -> jax.Array:
-    """Whether `holds` is true on every device of this worker."""
-    return lax.psum((~holds).astype(jnp.int32), workers.fast_axes) == 0
 
 
 def _send(

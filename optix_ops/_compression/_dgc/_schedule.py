@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optix_ops._checks import check_integer, check_number, is_traced
+from optix_ops._checks import as_python, check_integer, check_number, is_traced
 from optix_ops._trees import is_array
 
 # A Python number, or a tracer of one where `optax.inject_hyperparams` has made it so. The code
@@ -64,7 +64,9 @@ class Schedule:
         for i, level in enumerate(levels):
             # Level i starts at the first t with (t - begin)*len(levels) // steps >= i, so the
             # division rounds up: 3 levels in 10 steps start 0, 4 and 7 steps after `begin`.
-            stage = Stage(begin - (-i * steps // len(levels)), level)
+            # However short the warm-up, each level has a step.
+            delay = -(-i * steps // len(levels))
+            stage = Stage(begin + (jnp.maximum if is_traced(delay) else max)(delay, i), level)
             if not is_traced(stage.first_step) and stage.first_step == stages[-1].first_step:
                 stages.pop()  # It lasts for no step, so it need not be compiled.
             stages.append(stage)
@@ -90,8 +92,3 @@ def entries_sent(sizes: Sequence[int], sparsity: Setting) -> Setting:
         n = jnp.array(sizes, jnp.int32)
         return jnp.clip(jnp.round(n * (1 - sparsity.astype(float))).astype(jnp.int32), 1, n)
     return tuple(max(1, round(n * (1 - sparsity))) for n in sizes)
-
-
-def as_python(value: Setting) -> Setting:
-    """A concrete 0-d array as a Python number. Anything else as it is."""
-    return value.item() if is_array(value) and not is_traced(value) and value.ndim == 0 else value

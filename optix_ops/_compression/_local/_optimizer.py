@@ -8,12 +8,23 @@ import optax
 from jax.sharding import Mesh
 
 from optix_ops._checks import check_number, leaf_name
-from optix_ops._compression._copies import LocalStepsState, check_equal_copies, first_copy
-from optix_ops._compression._rounds import Rounds, start_worker, step_worker
-from optix_ops._compression._state import check_real, check_structure
-from optix_ops._compression._workers import shard_like
+from optix_ops._compression._copies import (
+    LocalStepsState,
+    Watch,
+    check_equal_copies,
+    first_copy,
+    join_state,
+    split_state,
+)
+from optix_ops._compression._local._rounds import SPARSITY, Rounds
+from optix_ops._compression._local._steps import start_worker, step_worker
+from optix_ops._compression._local._watch import PARTED
+from optix_ops._compression._per_worker import take_rows
+from optix_ops._compression._state import check_real, check_structure, masked_paths
+from optix_ops._compression._workers import Workers, shard_like
 from optix_ops._hyperparams import non_negative
-from optix_ops._trees import PyTree, is_array, take
+from optix_ops._raising import raise_if
+from optix_ops._trees import PyTree, is_array
 
 
 def local_steps(
@@ -21,9 +32,9 @@ def local_steps(
     workers: Mesh | int | None,
     *,
     every: int,
-    sparsity: float = 0.95,
+    sparsity: float = SPARSITY,
     outer: optax.GradientTransformation | None = None,
-    decay: float = 0.95,
+    decay: float = 1.0,
     axis_name: str | None = None,
     min_size: int = 16384,
 ) -> optax.GradientTransformationExtraArgs:
@@ -38,24 +49,25 @@ def local_steps(
 
     Parameters come from `replicate`, and gradients from `local_grad(..., replicas=True)`. They and
     the updates have a leading worker axis. The updates are in at least float32, and must be applied
-    as they are, so this goes last in a chain. `shared_params` gives the anchor.
+    as they are, so every other transformation goes inside `inner`. `shared_params` gives the model.
 
-    A round makes the copies equal bit for bit, but for entries that cross zero with finer bits
-    than the update has: in the first rounds if `every` is below 5, or if the anchor jumps far
-    further than in the round before. Those are off by one rounding, which does not add up.
+    A round makes the copies equal, up to one rounding of each entry's own jump. Copies that do not
+    meet are an error. Weights may be loaded into all copies at any step, and training goes on from
+    them.
 
     A worker whose gradient or update is not finite skips its own step: its copy and its state of
     `inner` are kept, and `LocalStepsState.skipped` counts it. It still takes part in the round.
 
     Args:
       inner: Any Optax optimizer. It sees no worker axis. It gets the extra arguments of `update`,
-        and of an array with a leading worker axis, the worker's own row.
+        and of those marked by `per_worker`, the worker's own row.
       workers: A mesh, a number of workers to simulate on one device, or `None` for one worker.
       every: The number of steps from one round to the next.
       sparsity: The share of each leaf that is held back, in [0, 1). At 0, exact values are sent.
       outer: The optimizer of the anchor, which takes a step in each round. By default
         `optax.sgd(1.0)`, which averages.
       decay: The share of what was held back that is kept from one round to the next, in [0, 1].
+        Below 1, compressed leaves move less than those that go whole.
       axis_name: The workers' axis, if the mesh has several. The others may shard the parameters.
       min_size: Leaves with fewer entries are sent whole and exactly.
 
@@ -90,12 +102,13 @@ def local_steps(
 
     def build(params: optax.Params) -> LocalStepsState:
         def program(own: optax.Params, first: optax.Params) -> tuple[PyTree, PyTree]:
-            return _split(start_worker(rounds, inner, outer, own, first))
+            return split_state(start_worker(rounds, inner, outer, own, first))
 
-        return _join(*team.map_stacked(program, params, first_copy(team, params)))
+        return join_state(*team.map_stacked(program, params, first_copy(team, params)))
 
     def init(params: optax.Params) -> LocalStepsState:
         check_real("local_steps", "parameter", params)
+        _check_whole_model(team, params)
         team.check_copies("local_steps", "parameter", params)
         if any(isinstance(p, jax.ShapeDtypeStruct) for p in jax.tree.leaves(params)):
             # The anchor needs values, so the state is abstract too: one to restore into.
@@ -114,23 +127,22 @@ def local_steps(
         params: optax.Params,
         extra_args: dict[str, PyTree],
     ) -> tuple[optax.Updates, LocalStepsState]:
-        def has_worker_axis(x: PyTree) -> bool:
-            return is_array(x) and np.shape(x)[: len(team.shape)] == team.shape
-
-        own_extras, fill_extras = take(extra_args, has_worker_axis)
+        own_extras, other_extras, join_extras = take_rows("local_steps", team, extra_args)
 
         def program(own: PyTree, shared_state: PyTree) -> tuple[PyTree, PyTree]:
             grads, params, own_extras, own_state = own
-            state, extra_args = _join(own_state, shared_state), fill_extras(own_extras)
-            updates, state = worker_step(grads, state, params, extra_args)
-            own_state, shared_state = _split(state)
+            state = join_state(own_state, shared_state)
+            updates, state = worker_step(
+                grads, state, params, join_extras(own_extras, other_extras)
+            )
+            own_state, shared_state = split_state(state)
             return (updates, own_state), shared_state
 
-        own_state, shared_state = _split(state)
+        own_state, shared_state = split_state(state)
         (updates, own_state), shared_state = team.map_stacked(
             program, (grads, params, own_extras, own_state), shared_state
         )
-        result = updates, _join(own_state, shared_state)
+        result = updates, join_state(own_state, shared_state)
         return result if team.mesh else jax.tree.map(shard_like, result, (params, state))
 
     compiled_step = jax.jit(step)
@@ -143,22 +155,25 @@ def local_steps(
     ) -> tuple[optax.Updates, LocalStepsState]:
         _check_fit(rounds, grads, state, params)
         if all(is_array(x) or isinstance(x, float) for x in jax.tree.leaves(extra_args)):
-            return compiled_step(grads, state, params, extra_args)
-        # An extra argument such as a string or a function cannot be traced.
-        return jax.jit(functools.partial(step, extra_args=extra_args))(grads, state, params)
+            updates, state = compiled_step(grads, state, params, extra_args)
+        else:  # An extra argument such as a string or a function cannot be traced.
+            with_extras = functools.partial(step, extra_args=extra_args)
+            updates, state = jax.jit(with_extras)(grads, state, params)
+        if team.count == 1:
+            return updates, state
+        watch = state.watch._replace(parted=raise_if(state.watch.parted, PARTED))
+        return updates, state._replace(watch=watch)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _split(state: LocalStepsState) -> tuple[PyTree, PyTree]:
-    """The parts of the state that each worker has for itself, and those that all share."""
-    own = state.skipped, state.inner_state, state.residual
-    return own, (state.count, state.anchor, state.outer_state, state.span)
-
-
-def _join(own: PyTree, shared: PyTree) -> LocalStepsState:
-    (skipped, inner_state, residual), (count, anchor, outer_state, span) = own, shared
-    return LocalStepsState(count, skipped, inner_state, residual, anchor, outer_state, span)
+def _check_whole_model(team: Workers, params: optax.Params) -> None:
+    if team.count > 1 and (left_out := masked_paths(params)):
+        raise ValueError(
+            f"local_steps: a wrapper around it leaves out '{leaf_name(left_out[0])}', whose copies "
+            "would never meet. Put optax.partition, masked or selective_transform inside: "
+            "local_steps(optax.partition(...), workers)."
+        )
 
 
 def _check_fit(
@@ -171,6 +186,11 @@ def _check_fit(
         raise ValueError(
             "local_steps: a round needs the parameters, got params=None. Call "
             "update(grads, state, params)."
+        )
+    _check_whole_model(team, params)
+    if not isinstance(state.watch, Watch):
+        raise TypeError(
+            "local_steps: the state is of an earlier release. Open it with optix_ops.migrate."
         )
     if isinstance(state.count, jax.ShapeDtypeStruct):
         raise TypeError(

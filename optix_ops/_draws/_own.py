@@ -18,6 +18,7 @@ a mask that is drawn twice is folded twice, and comes out the same.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 
 import jax
@@ -26,7 +27,7 @@ import numpy as np
 from jax.extend import core
 
 from optix_ops import _jaxpr
-from optix_ops._clipping._loose_draws import Draw, Place, loose_draws
+from optix_ops._draws._loose import Draw, Place, loose_draws
 from optix_ops._trees import PyTree
 from optix_ops._varying import vary_with, varying_axes
 
@@ -102,11 +103,14 @@ class OwnDraws:
         run: Callable[[PyTree, int], PyTree],
         example: PyTree,
         traced: _jaxpr.Traced | None = None,
+        *,
+        refuses: bool = True,
     ) -> "OwnDraws":
         """`run(example, rows)` calls the user's function on so many copies of the example.
 
         `traced` is its trace on one, if there is one already. A global generator that splits its
         key at each use, as torchax's does, keeps a traced value, so only its first trace can run.
+        Unless it `refuses`, a draw that does not grow is left as it is, whatever it looks like.
         """
 
         def trace(rows: int) -> _jaxpr.Traced:
@@ -114,7 +118,8 @@ class OwnDraws:
 
         program, results = traced or trace(1)
         draws = loose_draws(program.jaxpr)
-        own = _those_that_grow(function, draws, lambda: trace(_MORE_ROWS)[0]) if draws else {}
+        refuse = functools.partial(_refuse, function) if refuses else lambda *_: None
+        own = _those_that_grow(draws, lambda: trace(_MORE_ROWS)[0], refuse) if draws else {}
         return cls(function, program, jax.tree.structure(results), own)
 
     def __call__(self, example: PyTree, identity: jax.Array | None) -> PyTree:
@@ -182,7 +187,9 @@ class OwnDraws:
 
 
 def _those_that_grow(
-    function: str, draws: dict[Place, Draw], trace_on_more_rows: Callable[[], core.ClosedJaxpr]
+    draws: dict[Place, Draw],
+    trace_on_more_rows: Callable[[], core.ClosedJaxpr],
+    refuse: Callable[[Sequence[Draw], str], None],
 ) -> dict[Place, Draw]:
     """The draws that give more numbers on more rows. Raises for one that may be dropout or not."""
     try:
@@ -190,18 +197,18 @@ def _those_that_grow(
     except Exception:  # A function need only work on one example.
         twins = []
     if [draw.calls for draw in draws.values()] != [twin.calls for twin in twins]:
-        _refuse(
-            function,
-            [draw for draw in _first_of_each_line(draws.values()) if _may_be_noise(draw)],
+        noise = list(filter(_may_be_noise, _first_of_each_line(draws.values())))
+        refuse(
+            noise,
             "The function does not make the same draws on a batch of several rows, so it is not "
             "known whether that is meant",
         )
-        return {}
+        lines = {draw.line for draw in noise}
+        return {place: draw for place, draw in draws.items() if draw.line in lines}
     pairs = zip(draws.items(), twins, strict=True)
     own = {place: draw for (place, draw), twin in pairs if twin.numbers != draw.numbers}
     shared = _first_of_each_line([draw for place, draw in draws.items() if place not in own])
-    _refuse(
-        function,
+    refuse(
         list(filter(_may_be_dropout, shared)),
         "It looks like dropout, but has no axis for the batch",
     )

@@ -18,10 +18,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from optix_ops._compression._exchange import all_reduce_bytes
 from optix_ops._compression._layout import Layout
 from optix_ops._compression._selection import largest_in_rows
 from optix_ops._compression._shards import on_buffers
+from optix_ops._compression._whole import all_reduce_bytes
 from optix_ops._compression._workers import Workers
 
 # A place in the shortest chunk is one byte. The longest is a quarter of the default `min_size`,
@@ -29,6 +29,9 @@ from optix_ops._compression._workers import Workers
 # changes the share that is sent by a sixteenth at most.
 _CHUNK_LENGTHS = (256, 512, 1024, 2048, 4096)
 _ENOUGH_ENTRIES = 8
+# Entries share a magnitude only if they are within this ratio of the chunk's largest. Else one huge
+# change would throw its neighbours far. Ordinary entries that are sent are within 2 or 3.
+_WIDEST_RATIO = 64
 _SCALE = np.dtype(jnp.bfloat16)  # It has the range of float32.
 
 
@@ -86,8 +89,10 @@ class Message:
         """
         chunks = buffer.reshape(-1, self.layout.row)
         width = self.entries_sent(self.layout.row)
-        # A zero has no sign to send. Where a chunk has too few others, a place is repeated.
-        k = jnp.minimum(self._quota(shard), jnp.count_nonzero(chunks, axis=1)).astype(jnp.int32)
+        # Where a chunk has too few entries that are worth sending, a place is repeated.
+        sizes = jnp.abs(chunks)
+        is_worth = sizes > sizes.max(axis=1, keepdims=True) / _WIDEST_RATIO
+        k = jnp.minimum(self._quota(shard), is_worth.sum(axis=1)).astype(jnp.int32)
         places = largest_in_rows(chunks, k, width)
         values = jnp.take_along_axis(chunks, places, axis=1)
 
