@@ -40,8 +40,8 @@ BY_FILE = {
         ),
         (
             "loose noise that cannot be compared is refused",
-            "if _may_be_noise(draw)]",
-            "if False]",
+            "list(filter(_may_be_noise, _first_of_each_line(draws.values())))",
+            "[]",
             "noise_in_a_loss_that_takes_only_one",
         ),
     ],
