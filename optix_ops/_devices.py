@@ -22,6 +22,8 @@ _CPU = Costs(entry=64, product=500_000)
 # An H100 does 495 trillion in bfloat16 and moves 3.35 TB, so 4 bytes take 600. In TF32 the products
 # are half as fast and the entries twice as large. Two launches take 4 us.
 _ACCELERATOR = Costs(entry=600, product=2_000_000_000)
+# The first part of its compute capability.
+_AMPERE = 8
 
 
 def is_accelerator() -> bool:
@@ -36,6 +38,15 @@ def costs() -> Costs:
 
 def has_tf32() -> bool:
     """Whether CUDA can be asked for TF32: from Ampere on, or where a program is only exported."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
-    major = capability.partition(".")[0]
-    return not major.isdigit() or int(major) >= 8
+    major = _cuda_generation()
+    return major is None or major >= _AMPERE
+
+
+def has_fused_attention() -> bool:
+    """Whether the default device runs cuDNN's attention, which needs Ampere or later."""
+    return is_accelerator() and (_cuda_generation() or 0) >= _AMPERE
+
+
+def _cuda_generation() -> int | None:
+    major = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
+    return int(major) if major.isdigit() else None

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
 from optix_ops import _jaxpr
 from optix_ops._trees import PyTree
@@ -47,3 +49,18 @@ def repeat(
 def once_if(flag: jax.Array, change: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
     """`change(state) if flag else state`. A branch would copy the state where it is not taken."""
     return repeat(lambda _, state: change(state), state, flag, at_most=1)
+
+
+def most_of_all(count: jax.Array) -> jax.Array:
+    """`count`, or under `jax.vmap` the largest, for a loop in which a spare step does nothing.
+
+    A loop of a mapped length takes as many steps, and also copies its whole state in each.
+    """
+    return _most_of_all_p.bind(count)
+
+
+_most_of_all_p = core.Primitive("most_of_all")
+_most_of_all_p.def_impl(lambda count: count)
+_most_of_all_p.def_abstract_eval(lambda count: count)
+mlir.register_lowering(_most_of_all_p, lambda _, count: [count])
+batching.primitive_batchers[_most_of_all_p] = lambda counts, _: (most_of_all(counts[0].max()), None)

@@ -23,6 +23,8 @@ from optix_ops import _jaxpr
 # The way to an equation: its number, and if it has programs inside, the program's number, and so
 # on. No object can stand for it, since JAX gives all calls of one function the same body.
 Place = tuple[int, ...]
+# A draw that meets the data in one of these is a mask or noise. In a product it is a fixed weight.
+ENTRY_BY_ENTRY = ("add", "sub", "mul", "div", "select_n")
 
 
 class _Iteration(NamedTuple):

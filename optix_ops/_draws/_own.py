@@ -27,13 +27,12 @@ import numpy as np
 from jax.extend import core
 
 from optix_ops import _jaxpr
-from optix_ops._draws._loose import Draw, Place, loose_draws
+from optix_ops._draws._loose import ENTRY_BY_ENTRY, Draw, Place, loose_draws
 from optix_ops._trees import PyTree
 from optix_ops._varying import vary_with, varying_axes
 
 # Any number above 1 would do. The check of the loss traces at this one, so JAX has much of it.
 _MORE_ROWS = 17
-_ENTRY_BY_ENTRY = ("add", "sub", "mul", "div", "select_n")
 _TO_STAY_FIXED = (
     "If all examples are meant to share these numbers, draw them outside the function, or under "
     "jax.ensure_compile_time_eval()."
@@ -225,7 +224,7 @@ def _first_of_each_line(draws: Collection[Draw]) -> list[Draw]:
 
 def _may_be_noise(draw: Draw) -> bool:
     """A matrix that the data is multiplied by, or a mask on a weight, is none."""
-    return draw.meets_data_in in _ENTRY_BY_ENTRY
+    return draw.meets_data_in in ENTRY_BY_ENTRY
 
 
 def _may_be_dropout(draw: Draw) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from optix_ops._checks import leaf_name
+from optix_ops._draws._loose import ENTRY_BY_ENTRY, loose_draws
 from optix_ops._trees import PyTree
 
 # (carry, row) -> (carry, y), and the same with a key as a third argument
@@ -31,6 +33,17 @@ def keys_for(key: jax.Array | None, count: int) -> jax.Array | None:
     if key is None:
         return None
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count, dtype=np.uint32))
+
+
+def refuse_shared_draws(cell: core.Jaxpr) -> None:
+    """Raises if the cell masks or perturbs its values by numbers that are the same at every row."""
+    for draw in loose_draws(cell).values():
+        if draw.meets_data_in in ENTRY_BY_ENTRY:
+            raise ValueError(
+                f"scan: the cell draws random numbers at {draw.line} from a key that is the same "
+                "for all rows, so all would get one mask. Pass scan(..., key=key), and draw from "
+                "the cell's third argument. If the rows are meant to share them, draw outside it."
+            )
 
 
 def taking_pairs(cell: Cell | KeyedCell) -> Cell:

@@ -22,7 +22,7 @@ from optix_ops import _jaxpr
 from optix_ops._documents import merge_first_axes
 from optix_ops._trees import PyTree
 from optix_ops.ragged import _program
-from optix_ops.ragged._cells import Cell
+from optix_ops.ragged._cells import Cell, refuse_shared_draws
 from optix_ops.ragged._weights import BoundUse, Use, is_perturbed
 
 # `step(cell, carry, x)` gives the new carry and `y`, by a cell that takes all lanes at once.
@@ -70,6 +70,7 @@ def hoisted_scan(
         xs: Arrays of shape (steps, lanes, ...).
     """
     traced, shapes = jax.make_jaxpr(cell, return_shape=True)(*example)
+    refuse_shared_draws(traced.jaxpr)
     calls = map(_jaxpr.kind_of_call, _jaxpr.with_inner(traced.eqns))
     # Effects must happen once a step, and JAX cannot batch a `custom_vjp` inside a `custom_jvp`.
     if traced.effects or _jaxpr.CallKind.CUSTOM_VJP in calls:

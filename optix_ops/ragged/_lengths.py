@@ -15,6 +15,8 @@ from jax.typing import ArrayLike
 
 from optix_ops._checks import is_traced
 from optix_ops._documents import Array, Limits, fits_numpy, replicated
+from optix_ops._raising import raise_if
+from optix_ops._seal import SEAL, is_broken
 
 Verdict = bool | jax.Array  # True, or a traced boolean: a concrete False has already raised.
 # An array of integers, or whatever `jax.tree.map` has put in its place, such as a sharding.
@@ -30,11 +32,16 @@ class Lengths(tuple[_Leaf, ...]):
 
     From `pack(shards=n)`, each level has a leading axis of `n` shards, and `order[s, i]` is the
     place in the batch of the `i`-th document of shard `s`.
+
+    The `seal` has the shape of the outermost level, so that it is cut and sharded as that is. It
+    needs a look only if these lengths `were_leaves`, and so may have been through `jax.tree.map`.
     """
 
     limits: Limits | None
     order: _Leaf = None
     shards: int | None = None
+    seal: _Leaf = None
+    were_leaves: bool = False
 
     def __new__(
         cls,
@@ -42,33 +49,53 @@ class Lengths(tuple[_Leaf, ...]):
         limits: Limits | None = None,
         order: Array | None = None,
         shards: int | None = None,
+        seal: Array | None = None,
     ) -> Self:
         self = super().__new__(cls, levels)
-        self.limits, self.order, self.shards = limits, order, shards
+        if seal is None and self:
+            seal = _seal_for(self[0])
+        self.limits, self.order, self.shards, self.seal = limits, order, shards, seal
         return self
+
+    def with_levels(self, levels: Iterable[Array]) -> "Lengths":
+        """Other arrays for the same segments. Call it only on lengths that have been checked."""
+        return Lengths(levels, self.limits, self.order, self.shards, self.seal)
 
     def above(self, level: int) -> "Lengths":
         """The outer levels, with the segments of `level` as their rows."""
-        if self.limits is None:
-            return Lengths(self[:level])
-        return Lengths(self[:level], tuple(self.limits[k][: level - k] for k in range(level)))
+        limits = self.limits and tuple(self.limits[k][: level - k] for k in range(level))
+        return Lengths(self[:level], limits, seal=self.seal)
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, Array]], "_Static"]:
         children = [(jax.tree_util.SequenceKey(k), level) for k, level in enumerate(self)]
         if self.shards:
             children.append((jax.tree_util.GetAttrKey("order"), self.order))
-        return children, (self.limits, self.shards)
+        return [*children, (jax.tree_util.GetAttrKey("seal"), self.seal)], (
+            self.limits,
+            self.shards,
+        )
 
     @classmethod
     def tree_unflatten(cls, static: "_Static", children: Iterable[Array]) -> Self:
-        limits, shards = static
-        if not shards:
-            return cls(children, limits)
-        *levels, order = children
-        return cls(levels, limits, order, shards)
+        *levels, seal = children
+        order = levels.pop() if static[1] else None
+        self = tuple.__new__(cls, levels)
+        self.limits, self.shards = static
+        self.order, self.seal, self.were_leaves = order, seal, True
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "Lengths"], tuple["_Static", list[_Leaf]]]:
+        children, static = self.tree_flatten_with_keys()
+        return Lengths.tree_unflatten, (static, [leaf for _, leaf in children])
 
 
 _Static = tuple[Limits | None, int | None]  # The limits, and the number of shards.
+
+
+def _seal_for(outermost: Array) -> Array:
+    if is_traced(outermost):  # Its type says how it lies on a mesh, which a loop's carry must keep.
+        return jnp.full_like(outermost, SEAL, np.int32)
+    return np.full(outermost.shape, SEAL)
 
 
 def as_levels(function: str, lengths: ArrayLike | Sequence[ArrayLike]) -> list[Array]:
@@ -111,6 +138,24 @@ def require(holds: Array | bool, message: Callable[[], str]) -> Verdict:
     return True
 
 
+def insist(holds: Array | bool, message: str) -> Verdict:
+    """As `require`, but it raises under `jit` too, where that can be done."""
+    return (
+        ~raise_if(~jnp.all(holds), message) if is_traced(holds) else require(holds, lambda: message)
+    )
+
+
+def require_equal(ours: Array, theirs: Array, message: str) -> Verdict:
+    """Whether two vectors of lengths agree."""
+    # Any longer tail is zero, or the level above disagrees.
+    shared = min(len(ours), len(theirs))
+    same = as_counts(ours)[:shared] == as_counts(theirs)[:shared]
+    if not is_traced(same) and not same.all():
+        place = same.argmin()
+        message += f" Segment {place} has {ours[place]} and {theirs[place]}."
+    return insist(same, message)
+
+
 def offsets(lengths: Sequence[Array], level: int) -> list[Array]:
     """Where the segments of `level` start, and the last one ends, in each level below it.
 
@@ -126,6 +171,14 @@ def offsets(lengths: Sequence[Array], level: int) -> list[Array]:
 
 def check_lengths(function: str, lengths: Lengths, rows: int) -> Verdict:
     """Whether the lengths fit each other, their limits and the rows. Raises if known not to."""
+    if lengths.were_leaves:
+        broken = is_broken(
+            lengths.seal,
+            f"{function}: the lengths of this Ragged have been changed along with its rows, as "
+            "jax.tree.map does. Use xs.map(f), or ragged.map(f, xs, ys) for several.",
+        )
+        valid = check_lengths(function, lengths.with_levels(lengths), rows)
+        return valid if broken is False else jnp.logical_not(broken) & valid
     if lengths.shards:
         return _check_shards(function, lengths, rows)
     for k, level in enumerate(lengths):
@@ -134,7 +187,7 @@ def check_lengths(function: str, lengths: Lengths, rows: int) -> Verdict:
                 f"{function}: lengths[{k}] must be a vector, got shape {level.shape}. Write one "
                 "level as (lengths,), and use jax.vmap for a batch of Ragged."
             )
-    valid: Verdict = True
+    valid = True
     for k in reversed(range(len(lengths))):
         valid &= _check_level(function, lengths, k, rows)
     for k, limits in enumerate(lengths.limits or ()):

@@ -111,8 +111,8 @@ def to_padded(
 
     Args:
         xs: The rows.
-        max_lengths: The size to pad each level to. By default, the limits that `xs` has from `pack`
-            or `from_padded`, or else its largest lengths, which must then be concrete. A longer
+        max_lengths: The size to pad each level to. By default its longest segment, or if the
+            lengths are traced, the limit that `xs` has from `pack` or `from_padded`. A longer
             segment is an error, and is never cut short.
 
     Example:
@@ -140,11 +140,11 @@ def to_padded(
 
 
 def _widths(lengths: Lengths) -> list[int]:
-    if lengths.limits is not None:
-        return [limits[0] for limits in lengths.limits]
-    if namespace(*lengths) is not np:
+    if namespace(*lengths) is np:
+        return [int(as_counts(level).max(initial=0)) for level in lengths]
+    if lengths.limits is None:
         raise TypeError(
             "to_padded: the lengths of xs are traced and have no limits, so the padded shape is "
             "unknown. Pass max_lengths."
         )
-    return [int(as_counts(level).max(initial=0)) for level in lengths]
+    return [limits[0] for limits in lengths.limits]

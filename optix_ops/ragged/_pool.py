@@ -12,6 +12,7 @@ from optix_ops.ragged._ragged import Ragged
 from optix_ops.ragged._rows import owners, take_rows, where_rows
 from optix_ops.ragged._segments import Segments
 from optix_ops.ragged._shards import is_sharded, over_shards
+from optix_ops.ragged._sums import add_up, count_stages, spread
 
 How = Literal["first", "last", "sum", "mean", "sqrt", "max"]
 
@@ -44,21 +45,22 @@ def pool(xs: Ragged, how: How, *, level: int = -1) -> PyTree:
     if is_sharded(xs):
         return over_shards("pool", lambda shard, *_: pool(shard, how, level=level), xs, level)
     segments = Segments.of("pool", "xs", xs, level)
-    return segments.per_segment(jax.tree.map(lambda x: _pool(x, segments.edges, how), xs.values))
+    edges, stages = segments.edges, count_stages(segments.longest)
+    return segments.per_segment(jax.tree.map(lambda x: _pool(x, edges, how, stages), xs.values))
 
 
-@functools.partial(jax.jit, static_argnames="how")
-def _pool(x: jax.Array, edges: jax.Array, how: How) -> jax.Array:
-    sizes, segment = jnp.diff(edges), owners(edges, len(x))
+@functools.partial(jax.jit, static_argnames=("how", "stages"))
+def _pool(x: jax.Array, edges: jax.Array, how: How, stages: int) -> jax.Array:
+    sizes = jnp.diff(edges)
     if how in ("first", "last"):
         return take_rows(x, edges[:-1] if how == "first" else edges[1:] - 1, sizes > 0)
-    # Padding belongs to a segment past the end, so it is dropped.
     if how == "max":
+        segment = owners(edges, len(x))  # That of padding is past the end, so it is dropped.
         largest = jax.ops.segment_max(x, segment, len(sizes), indices_are_sorted=True)
         return where_rows(sizes > 0, largest, jnp.zeros_like(largest))
     dtype = jax.eval_shape(jnp.sum if how == "sum" else jnp.mean, x).dtype
     terms = widen(x) if jnp.issubdtype(dtype, jnp.inexact) else x.astype(dtype)
-    total = jax.ops.segment_sum(terms, segment, len(sizes), indices_are_sorted=True)
+    total = add_up(terms, edges, stages)
     if how != "sum":
         count = jnp.maximum(sizes, 1).astype(total.dtype).reshape(len(sizes), *[1] * (x.ndim - 1))
         total /= count if how == "mean" else jnp.sqrt(count)
@@ -88,8 +90,15 @@ def expand(rows: PyTree, like: Ragged, *, level: int = -1) -> Ragged:
             "expand", lambda shard, own, _: expand(own, shard, level=level), like, level, rows
         )
     segments, rows = Segments.of("expand", "like", like, level).match("rows", rows)
-    segment = owners(segments.edges, segments.rows)
-    return segments.per_row(take_rows(rows, segment, segment < len(segments)))
+    sizes = segments.rows, count_stages(segments.longest)
+    return segments.per_row(jax.tree.map(lambda x: _expand(x, segments.edges, *sizes), rows))
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "stages"))
+def _expand(x: jax.Array, edges: jax.Array, rows: int, stages: int) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return spread(x, edges, rows, stages=0)
+    return spread(widen(x), edges, rows, stages).astype(x.dtype)  # Its gradient is a sum.
 
 
 def softmax(xs: Ragged, *, level: int = -1) -> Ragged:
@@ -113,17 +122,18 @@ def softmax(xs: Ragged, *, level: int = -1) -> Ragged:
     if is_sharded(xs):
         return over_shards("softmax", lambda shard, *_: softmax(shard, level=level), xs, level)
     segments = Segments.of("softmax", "xs", xs, level)
-    return segments.per_row(jax.tree.map(lambda x: _softmax(x, segments.edges), xs.values))
+    edges, stages = segments.edges, count_stages(segments.longest)
+    return segments.per_row(jax.tree.map(lambda x: _softmax(x, edges, stages), xs.values))
 
 
-@jax.jit
-def _softmax(x: jax.Array, edges: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="stages")
+def _softmax(x: jax.Array, edges: jax.Array, stages: int) -> jax.Array:
     dtype = jax.eval_shape(jnp.exp, x).dtype
     segment = owners(edges, len(x))
     is_real = segment < len(edges) - 1
     scores = where_rows(is_real, widen(x.astype(dtype)), 0)
     # The result does not depend on the shift, which keeps every exponential at most 1.
-    largest = jax.lax.stop_gradient(_pool(scores, edges, "max"))
+    largest = jax.lax.stop_gradient(_pool(scores, edges, "max", stages))
     terms = jnp.exp(scores - take_rows(largest, segment, is_real))
-    totals = where_rows(is_real, take_rows(_pool(terms, edges, "sum"), segment), 1)
+    totals = where_rows(is_real, spread(add_up(terms, edges, stages), edges, len(x), stages), 1)
     return where_rows(is_real, terms / totals, 0).astype(dtype)

@@ -14,7 +14,8 @@ from optix_ops._checks import check_function, check_integer
 from optix_ops._documents import Array, Documents, Limits, PackedRows, fits_numpy, merge_first_axes
 from optix_ops._trees import PyTree
 from optix_ops.ragged._indexing import documents_of, parse_index, take_documents
-from optix_ops.ragged._lengths import Lengths, as_counts, as_levels, check_lengths
+from optix_ops.ragged._lengths import Lengths, Verdict, as_counts, as_levels, check_lengths
+from optix_ops.ragged._mixing._watch import call_on_rows
 from optix_ops.ragged._rows import count_rows, nan_unless, take_or_make_up, where_rows
 
 
@@ -62,7 +63,9 @@ class Ragged(PackedRows):
         limits = known.limits
         if max_lengths is not None:
             limits = limits_from("Ragged", max_lengths, len(levels))
-        self._values, self._lengths = values, Lengths(levels, limits, known.order, known.shards)
+        self._values = values
+        self._lengths = Lengths(levels, limits, known.order, known.shards, known.seal)
+        self._lengths.were_leaves = known.were_leaves
         check_lengths("Ragged", self._lengths, count_rows("Ragged", "values", values))
 
     @property
@@ -78,9 +81,10 @@ class Ragged(PackedRows):
     def map(self, f: Callable[[PyTree], PyTree]) -> "Ragged":
         """The same sequences with `f(values)` as their rows, and zeros as padding.
 
-        `f` is called once, on all rows, and should treat each by itself, as a dense layer, an
-        embedding, LayerNorm or dropout does. It gets copies of a real row in place of the padding,
-        which thus reaches no value and no gradient, even if it is NaN.
+        `f` is called once, on all rows, and must treat each by itself, as a dense layer, an
+        embedding, LayerNorm or dropout does. One that mixes them, as a convolution, attention or
+        BatchNorm would across segments, is an error. It gets copies of a real row in place of the
+        padding, which thus reaches no value and no gradient, even if it is NaN.
 
         Example:
             >>> import optix_ops as ox
@@ -88,22 +92,7 @@ class Ragged(PackedRows):
             >>> len(xs), xs[0].tolist()
             (2, [10, 20])
         """
-        check_function("Ragged.map", "f", f)
-        rows = count_rows("Ragged.map", "values", self.values)
-        valid = check_lengths("Ragged.map", self.lengths, rows)
-        # Each shard has its real rows first. Without shards, all rows are one shard.
-        shards = self.lengths.shards or 1
-        totals = as_counts(self.lengths[-1]).sum(-1).reshape(shards, 1)
-        # Wrong lengths leave all rows real, so that their NaN reaches the gradient too.
-        is_real = (np.arange(rows // shards)[None] < totals) | jnp.logical_not(valid)
-        result = f(_with_stand_ins(self.values, is_real))
-        if (found := count_rows("Ragged.map", "the result of f", result)) != rows:
-            raise ValueError(
-                f"Ragged.map: f turned {rows} rows into {found}. It must keep the first axis. To "
-                "reduce each segment to one row, use pool."
-            )
-        result = where_rows(is_real.reshape(rows), result, jax.tree.map(jnp.zeros_like, result))
-        return unchecked(*nan_unless(valid, (result, self.lengths)))
+        return map_rows("Ragged.map", f, self)
 
     def __len__(self) -> int:
         outermost = self.lengths[0]
@@ -146,6 +135,39 @@ class Ragged(PackedRows):
 def unchecked(values: PyTree, lengths: Lengths) -> Ragged:
     """A `Ragged` of parts that are known to fit."""
     return Ragged.tree_unflatten(None, (values, lengths))
+
+
+def checked(valid: Verdict, values: PyTree, lengths: Lengths) -> Ragged:
+    """A result on lengths that have been checked. Unless they were `valid`, it is all NaN."""
+    values, levels = nan_unless(valid, (values, tuple(lengths)))
+    return unchecked(values, lengths.with_levels(levels))
+
+
+def map_rows(function: str, f: Callable[[PyTree], PyTree], xs: Ragged) -> Ragged:
+    """`xs.map(f)`, with errors in the name of `function`."""
+    check_function(function, "f", f)
+    rows = count_rows(function, "values", xs.values)
+    valid = check_lengths(function, xs.lengths, rows)
+    # Each shard has its real rows first. Without shards, all rows are one shard.
+    shards = xs.lengths.shards or 1
+    totals = as_counts(xs.lengths[-1]).sum(-1).reshape(shards, 1)
+    # Wrong lengths leave all rows real, so that their NaN reaches the gradient too.
+    is_real = (np.arange(rows // shards)[None] < totals) | jnp.logical_not(valid)
+    result, mixer = call_on_rows(f, _with_stand_ins(xs.values, is_real))
+    if (found := count_rows(function, "the result of f", result)) != rows:
+        raise ValueError(
+            f"{function}: f turned {rows} rows into {found}. It must keep the first axis. To "
+            "reduce each segment to one row, use pool."
+        )
+    if mixer:
+        raise ValueError(
+            f"{function}: f mixes its rows, in {mixer}, so one segment would leak into another. "
+            "Use ragged.attention for attention, a dense layer on ragged.windows for a "
+            "convolution, and LayerNorm for BatchNorm. To mix all rows, padding included, write "
+            "Ragged(f(xs.values), xs.lengths)."
+        )
+    result = where_rows(is_real.reshape(rows), result, jax.tree.map(jnp.zeros_like, result))
+    return checked(valid, result, xs.lengths)
 
 
 def _build(values: PyTree, levels: Sequence[Array], limits: Limits) -> Ragged:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +10,19 @@ import numpy as np
 from optix_ops._checks import check_integer, is_traced
 from optix_ops._documents import Array
 from optix_ops._trees import PyTree
-from optix_ops.ragged._lengths import Lengths, Verdict, as_counts, check_lengths, offsets, require
-from optix_ops.ragged._ragged import Ragged, unchecked
+from optix_ops.ragged._lengths import (
+    Lengths,
+    Verdict,
+    as_counts,
+    check_lengths,
+    insist,
+    offsets,
+    require,
+    require_equal,
+)
+from optix_ops.ragged._ragged import Ragged, checked
 from optix_ops.ragged._rows import count_rows, nan_unless, take_rows
+from optix_ops.ragged._shards import is_sharded, joined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,17 +93,18 @@ class Segments:
 
     def per_row(self, values: PyTree) -> Ragged:
         """A result with one row for each row."""
-        return unchecked(*nan_unless(self.valid, (values, self.lengths)))
+        return checked(self.valid, values, self.lengths)
 
     def per_segment(self, values: PyTree) -> PyTree:
         """A result with one row for each segment, in the levels above if there are any."""
         if self.level == 0:
             return nan_unless(self.valid, values)
-        return unchecked(*nan_unless(self.valid, (values, self.lengths.above(self.level))))
+        return checked(self.valid, values, self.lengths.above(self.level))
 
     def match(self, name: str, given: PyTree) -> tuple["Segments", PyTree]:
         """Checks an argument that has one row for each segment, and pads it to `len(self)` rows."""
         above = self.lengths[: self.level]
+        given = joined(self.function, given) if is_sharded(given) else given
         values = given.values if isinstance(given, Ragged) else given
         rows = count_rows(self.function, name, values)
         if isinstance(given, Ragged):
@@ -100,27 +112,54 @@ class Segments:
             valid &= self._check_same(name, given.lengths, above)
         else:
             real = as_counts(above[-1]).sum() if above else len(self)
-            valid = rows == len(self) or require(
+            count = "" if is_traced(real) else f" {real}"
+            valid = rows == len(self) or insist(
                 real == rows,
-                lambda: (
-                    f"{self.function}: {name} must have one row for each of the {real} segments "
-                    f"of level {self.level}, got {rows} rows."
-                ),
+                f"{self.function}: {name} must have one row for each of the{count} segments "
+                f"of level {self.level}, got {rows} rows.",
             )
         if rows != len(self):
             values = take_rows(values, np.arange(len(self)), np.arange(len(self)) < rows)
         return dataclasses.replace(self, valid=self.valid & valid), values
 
     def _check_same(self, name: str, given: Lengths, wanted: tuple[Array, ...]) -> Verdict:
-        def message() -> str:
-            return (
-                f"{self.function}: {name} must have the lengths of the levels above level "
-                f"{self.level}, {wanted}, got {given}. Use the same level as the call that made it."
-            )
+        message = (
+            f"{self.function}: {name} must have the lengths of the levels above level "
+            f"{self.level}. Use the same level as the call that made it."
+        )
+        return same_levels(wanted, given, message)
 
-        valid = require(len(given) == len(wanted) and len(given[0]) == len(wanted[0]), message)
-        for ours, theirs in zip(map(as_counts, wanted), map(as_counts, given), strict=True):
-            # Any longer tail is zero, or one of the two has failed its own check.
-            shared = min(len(ours), len(theirs))
-            valid &= require(ours[:shared] == theirs[:shared], message)
-        return valid
+    def beside(self, other: "Segments", names: str) -> tuple["Segments", "Segments"]:
+        """Both, checked to have a segment for each of the other's, and with one verdict."""
+        message = (
+            f"{self.function}: {names} must have the same segments at level {self.level}: as many "
+            "documents, and the same lengths in all levels above it."
+        )
+        valid = self.valid & other.valid
+        valid &= require(
+            (self.level, len(self.lengths[0])) == (other.level, len(other.lengths[0])),
+            lambda: (
+                f"{message} Got {len(self.lengths[0])} and {len(other.lengths[0])} documents, of "
+                f"{len(self.lengths)} and {len(other.lengths)} levels."
+            ),
+        )
+        if self.level:
+            valid &= same_levels(self.lengths[: self.level], other.lengths[: self.level], message)
+        return dataclasses.replace(self, valid=valid), dataclasses.replace(other, valid=valid)
+
+
+def same_levels(ours: Sequence[Array], theirs: Sequence[Array], message: str) -> Verdict:
+    """Whether two tuples of lengths describe the same segments, whatever their padding."""
+    sizes = [(len(levels), len(levels[0]) if levels else 0) for levels in (ours, theirs)]
+    valid = require(
+        sizes[0] == sizes[1],
+        lambda: f"{message} As (levels, documents), they have {sizes[0]} and {sizes[1]}.",
+    )
+    for own, other in zip(ours, theirs, strict=True):
+        valid &= own is other or require_equal(own, other, message)
+    return valid
+
+
+def fit_edges(edges: Array, segments: int) -> Array:
+    """`edges` for so many segments. Those that are added or dropped are padding, and so empty."""
+    return edges[np.arange(segments + 1).clip(max=len(edges) - 1)]

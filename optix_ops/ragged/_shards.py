@@ -12,14 +12,14 @@ and put back on the way out, so the caller sees only the order of the batch.
 """
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optix_ops._documents import merge_first_axes, replicated, rows_at
+from optix_ops._documents import fits_numpy, merge_first_axes, replicated, rows_at
 from optix_ops._trees import PyTree
 from optix_ops.ragged._cells import keys_for
 from optix_ops.ragged._lengths import Lengths, count_shards
@@ -87,15 +87,44 @@ def over_shards(
     )
     if calls_cells:
         on_shard(*jax.tree.map(lambda x: replicated(x)[0], arguments))
-    results = jax.vmap(on_shard)(*_sharded_alike(arguments))
+    on_all, arguments = jax.vmap(on_shard), _sharded_alike(arguments)
+    along = jax.typeof(arguments[0].lengths[0]).sharding
+    if along.spec[0] and not calls_cells:
+        # JAX cannot give explicit types to a mapped loop whose length differs between shards. A
+        # cell must stay where its weights are typed.
+        by_shard = NamedSharding(along.mesh, PartitionSpec(along.spec[0]))
+        on_all = jax.sharding.auto_axes(
+            on_all, axes=along.mesh.explicit_axes, out_sharding=by_shard
+        )
+    results = on_all(*arguments)
 
     def whole(result: PyTree) -> PyTree:
         if isinstance(result, Ragged):
-            lengths = Lengths(result.lengths, result.lengths.limits, order, shards)
+            lengths = Lengths(result.lengths, result.lengths.limits, order, shards, xs.lengths.seal)
             return unchecked(merge_first_axes(result.values), lengths)
         return replicated(merge_first_axes(result))[jnp.argsort(replicated(order).ravel())]
 
     return jax.tree.map(whole, results, is_leaf=lambda node: isinstance(node, Ragged))
+
+
+def together(function: str, operation: Callable[..., Ragged], xs: Sequence[Ragged]) -> Ragged:
+    """`operation(*xs)` on arguments with no shards. The result is dealt as the first one is."""
+    first, *others = xs
+    for other in xs:
+        if not isinstance(other, Ragged):
+            raise TypeError(
+                f"{function}: all sequences must be a Ragged, got {type(other).__name__}. "
+                "Build one with pack, from_padded or Ragged(values, lengths)."
+            )
+    if not is_sharded(first):
+        return operation(*(joined(function, x) if is_sharded(x) else x for x in xs))
+    return over_shards(
+        function, lambda shard, own, _: operation(shard, *own), first, 0, _Others(others)
+    )
+
+
+class _Others(list[Ragged]):
+    """Further arguments with the same documents, which a list of rows must not be taken for."""
 
 
 def _stacked(function: str, xs: Ragged) -> Ragged:
@@ -103,16 +132,38 @@ def _stacked(function: str, xs: Ragged) -> Ragged:
     rows = count_rows(function, "values", xs.values)
     shards = count_shards(function, xs.lengths, rows)
     values = jax.tree.map(lambda x: x.reshape(shards, rows // shards, *x.shape[1:]), xs.values)
-    return unchecked(values, Lengths(xs.lengths, xs.lengths.limits))
+    return unchecked(values, Lengths(xs.lengths, xs.lengths.limits, seal=xs.lengths.seal))
+
+
+def _stacked_like(function: str, other: Ragged, xs: Ragged) -> Ragged:
+    """`_stacked(other)`, with each document in the shard and place that it has in `xs`.
+
+    `pack` deals by length, so a source and its target are dealt differently.
+    """
+    order = xs.lengths.order
+    if len(other) != len(xs):
+        raise ValueError(
+            f"{function}: the arguments must have the same number of documents, got {len(xs)} "
+            f"and {len(other)}."
+        )
+    own = other.lengths.order
+    is_known = own is not None and fits_numpy(own) and fits_numpy(order)
+    if own is order or (is_known and np.array_equal(own, order)):
+        return _stacked(function, other)
+    documents = other._documents(function)
+    values, levels = documents.gather(order, documents.rooms_for(order.shape[1]))
+    return unchecked(values, Lengths(levels, documents.limits))
 
 
 def _dealt(function: str, per_segment: PyTree, xs: Ragged, level: int) -> PyTree:
     """An argument that has one row a segment, with a leading axis of shards."""
     if per_segment is None:
         return None
-    if is_sharded(per_segment) and per_segment.lengths.shards == xs.lengths.shards:
-        return _stacked(function, per_segment)
-    if level not in (0, -len(xs.lengths)) or isinstance(per_segment, Ragged):
+    if isinstance(per_segment, Ragged):
+        return _stacked_like(function, per_segment, xs)
+    if isinstance(per_segment, _Others):
+        return [_stacked_like(function, other, xs) for other in per_segment]
+    if level not in (0, -len(xs.lengths)):
         raise ValueError(
             f"{function}: the Ragged is in shards, so the rows for its segments must be what pool "
             "or scan returns for it at the same level. Only level 0 takes plain arrays."

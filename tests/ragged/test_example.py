@@ -50,3 +50,21 @@ def test_the_default_text_has_every_class():
 def test_an_empty_folder_is_explained(tmp_path):
     with pytest.raises(SystemExit, match="one subfolder for each"):
         EXAMPLE["load"](tmp_path, 64)
+
+
+def losses_of_the_transformer(options):
+    script = pathlib.Path(SCRIPT).with_name("ragged_transformer.py")
+    command = [sys.executable, script, *f"--layers 1 --batch-size 16 {options}".split()]
+    output = subprocess.check_output(command, text=True, timeout=600)
+    return {name: float(x) for name, x in re.findall(r"(\w+): ([\d.]+) nats", output)}
+
+
+def test_the_transformer_trains_as_its_padded_twin():
+    losses = losses_of_the_transformer("--steps 10")
+    assert losses["ragged"] == pytest.approx(losses["padded"], abs=2e-4)
+    assert losses["ragged"] < losses["start"] - 1
+
+
+def test_the_transformer_trains_privately():
+    losses = losses_of_the_transformer("--steps 40 --epsilon 50")
+    assert losses["private"] < losses["start"] - 0.5

@@ -58,3 +58,9 @@ def test_wrong_lengths_raise(lengths, message):
 
 def test_a_traced_length_may_not_run_into_the_next_sequence():
     assert np.isnan(compiled_from(np.ones((2, 3)), np.array([4, 1])).values).all()
+
+
+@pytest.mark.parametrize("longest", [3, 114])
+def test_concrete_lengths_are_padded_to_the_longest(longest):
+    padded, _ = ox.ragged.to_padded(ox.ragged.pack([[1], list(range(longest))]))
+    assert padded.tolist() == [[1] + [0] * (longest - 1), list(range(longest))]

@@ -1,6 +1,7 @@
 import functools
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -79,10 +80,11 @@ def test_rows_to_expand_need_not_know_the_padding(rows):
         (ox.ragged.pack([[7.0], [8.0, 9.0]]), "the lengths of the levels above"),
     ],
 )
-def test_rows_of_other_segments_raise_or_give_nan(rows, message):
+def test_rows_of_other_segments_raise(rows, message):
     with pytest.raises(ValueError, match=f"expand: rows must have {message}"):
         ox.ragged.expand(rows, PIECES)
-    assert np.isnan(ref.jit(ox.ragged.expand)(rows, PIECES).values).all()
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="expand: rows must have"):
+        jax.block_until_ready(ref.jit(ox.ragged.expand)(rows, PIECES))
 
 
 def test_mistakes_raise():
@@ -92,3 +94,21 @@ def test_mistakes_raise():
         ox.ragged.pool(np.ones(3), "sum")
     with pytest.raises(ValueError, match="Use the same level"):
         ox.ragged.expand(PIECES, PIECES, level=0)
+
+
+def test_sums_over_millions_of_rows_stay_accurate():
+    lengths = np.array([3, 2_000_000, 0, 129])
+    values = np.append(np.full(lengths.sum(), 0.1, np.float32), np.float32(np.nan))
+    xs = ox.ragged.Ragged(values, (lengths,), max_lengths=(2**21,))
+
+    @jax.jit
+    def sums(xs):
+        def total(rows):
+            return (ox.ragged.expand(rows, xs).values * 0.1).sum()
+
+        return ox.ragged.pool(xs, "mean"), jax.grad(total)(jnp.ones(4)), ox.ragged.softmax(xs)
+
+    means, gradient, weights = sums(xs)
+    np.testing.assert_allclose(means, [0.1, 0.1, 0, 0.1], rtol=3e-6)
+    np.testing.assert_allclose(gradient, 0.1 * lengths, rtol=3e-6)
+    np.testing.assert_allclose(weights.values[:-1], 1 / np.repeat(lengths, lengths), rtol=3e-6)
