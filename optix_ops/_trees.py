@@ -53,3 +53,8 @@ def check_has_weights(function: str, params: PyTree) -> None:
             f"{function}: params holds no floating-point array to differentiate, got "
             f"{jax.tree.map(type, params)}. Make the parameters with jax.numpy.array."
         )
+
+
+def nodes_at(structure: Any, tree: PyTree) -> list[PyTree]:
+    """What `tree` has in the place of each leaf of `structure`, which is a `PyTreeDef`."""
+    return structure.flatten_up_to(tree)

@@ -23,6 +23,8 @@ from optix_ops._trees import PyTree, is_array
 from optix_ops._weight_norm._layers import Bias, LayerFinder, LinearMap, shape_of
 from optix_ops._weight_norm._reparameterize import (
     WeightNormed,
+    as_pair,
+    in_form_of,
     is_pair,
     norm_axes,
     split_array,
@@ -103,14 +105,14 @@ def init_weight_norm(
             "init_weight_norm: the parameters hold no WeightNormed. Pass the result of "
             "split_weight_norm."
         )
-    flags = chosen_leaves("init_weight_norm", split, where, is_pair)
+    flags = chosen_leaves("init_weight_norm", split, where, lambda _, leaf: is_pair(leaf))
     places = [i for i, leaf in enumerate(leaves) if is_pair(leaf) or is_array(leaf)]
 
     def rebuild(arrays: Sequence[Parameter]) -> PyTree:
         new = dict(zip(places, arrays, strict=True))
         return jax.tree.unflatten(treedef, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    params = [leaves[i] for i in places]
+    params = [as_pair(leaves[i]) if is_pair(leaves[i]) else leaves[i] for i in places]
     names = [leaf_name(with_paths[i][0]) for i in places]
     merged = jax.tree.leaves(merge_weight_norm(split), is_leaf=is_pair)
     program = _flat_program(
@@ -131,7 +133,9 @@ def init_weight_norm(
                 "finite, or are the same for every example. Pass a batch of real data, with more "
                 "than one example."
             )
-    return rebuild([changes.get(n, leaf) for n, leaf in enumerate(params)])
+    new = [changes.get(n, leaf) for n, leaf in enumerate(params)]
+    pairs = zip(places, new, strict=True)
+    return rebuild([in_form_of(leaves[i], x) if is_pair(x) else x for i, x in pairs])
 
 
 def _flat_program(function: Callable[..., object], *args: jax.Array) -> ClosedJaxpr:
@@ -203,6 +207,8 @@ def _initialized(
     """The new parameters by position, from one pass that corrects each layer as it comes to it."""
     by_eqn = {id(layer.product.route.end): layer for layer in layers}
     changes: dict[int, Parameter] = {}
+    # For each layer: whether its input is one number, and whether all examples give the same.
+    blanks: list[tuple[jax.Array, jax.Array]] = []
 
     def apply(eqn: JaxprEqn, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if id(eqn) not in by_eqn:
@@ -219,6 +225,8 @@ def _initialized(
             return _jaxpr.bind(eqn, operands)[0]
 
         t = widen(product_with(jnp.ones_like(old_g)))
+        data = inputs[1 - route.operand]
+        blanks.append((data.max() == data.min(), _repeats_one_example(t, data_axes)))
         g = _unit_variance(_flat(t.mean(data_axes)), _flat(t.var(data_axes)), g_index, old_g)
         changes[weight] = WeightNormed(v, g)
         # Not g*t: in half precision the model's weights round differently, which moves the mean.
@@ -235,7 +243,20 @@ def _initialized(
         jnp.zeros_like(x) if n in biases else x for n, x in enumerate(merge_weight_norm(params))
     ]
     _jaxpr.evaluate(jaxpr, consts, args, apply)
+    # A blank batch still varies by position, from a convolution's padding or a table of positions.
+    is_blank = blanks[0][0] | jnp.stack([repeats for _, repeats in blanks]).all()
+    for layer in layers:
+        v, g = changes[layer.weight]
+        changes[layer.weight] = WeightNormed(v, jnp.where(is_blank, jnp.nan, g))
     return changes
+
+
+def _repeats_one_example(t: jax.Array, data_axes: tuple[int, ...]) -> jax.Array:
+    """The examples are taken to lie along the first of `data_axes`."""
+    if not data_axes or t.shape[data_axes[0]] == 1:
+        return jnp.zeros((), bool)
+    spread = t.std(data_axes[0]).max()
+    return spread <= _ROUNDINGS * jnp.finfo(spread.dtype).eps * jnp.abs(t).max()
 
 
 def _unit_variance(

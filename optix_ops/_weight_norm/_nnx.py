@@ -6,7 +6,7 @@ from types import ModuleType
 import jax
 
 from optix_ops._trees import PyTree
-from optix_ops._weight_norm._reparameterize import is_pair
+from optix_ops._weight_norm._reparameterize import WeightNormed, is_pair
 
 
 def _imported_nnx() -> ModuleType | None:
@@ -39,30 +39,24 @@ def sharing_state(split: PyTree, merged: PyTree) -> PyTree:
     )
 
 
-def keep_pairs_in_optimizers(split: PyTree) -> None:
-    """If an NNX variable of `split` holds a pair, lets `nnx.Optimizer` keep moments for it.
+def with_pairs_as_states(split: PyTree) -> PyTree:
+    """`split`, whose NNX variables hold each pair as an `nnx.State` of `v` and `g`.
 
-    `nnx.Optimizer.update` (Flax 0.12) stores its new state by way of `nnx.state`, which turns every
-    container into a `State`. So after one step Adam's moment for `Param(WeightNormed(v, g))` is
-    `OptVariable(State({"v": ..., "g": ...}))`, which the next gradient does not fit.
-
-    Flax has no hook for this, and any other layout of the pair would change the paths in saved
-    checkpoints. So `OptVariable` is given a setter that turns such a `State` back. It acts only
-    where the variable holds a pair, and leaves all other optimizers as they are.
+    `nnx.Optimizer` stores its moments by way of `nnx.state`, which turns every container into a
+    `State`. After one step they would not fit a gradient that holds any other.
     """
     nnx = _imported_nnx()
-    if nnx is None or "set_raw_value" in vars(nnx.OptVariable):
-        return
-    nodes = jax.tree.leaves(split, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    if not any(isinstance(x, nnx.Variable) and _holds_a_pair(x) for x in nodes):
-        return
+    if nnx is None:
+        return split
 
-    def set_raw_value(variable: PyTree, value: PyTree, **options: bool) -> None:
-        if isinstance(value, nnx.State) and is_pair(old := variable.get_raw_value()):
-            value = nnx.merge(nnx.graphdef(old), value)
-        nnx.Variable.set_raw_value(variable, value, **options)
+    def as_state(node: PyTree) -> PyTree:
+        return nnx.State(node._asdict()) if isinstance(node, WeightNormed) else node
 
-    nnx.OptVariable.set_raw_value = set_raw_value
+    def variable(node: PyTree) -> PyTree:
+        is_variable = isinstance(node, nnx.Variable)
+        return jax.tree.map(as_state, node, is_leaf=is_pair) if is_variable else node
+
+    return jax.tree.map(variable, split, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
 def _holds_a_pair(tree: PyTree) -> bool:

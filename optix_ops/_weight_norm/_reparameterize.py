@@ -2,13 +2,15 @@
 
 import functools
 import math
-from typing import NamedTuple, TypeGuard
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optix_ops._dtypes import widen
+from optix_ops._trees import PyTree, is_weight
 
 
 class WeightNormed(NamedTuple):
@@ -29,8 +31,26 @@ class WeightNormed(NamedTuple):
     g: jax.Array
 
 
-def is_pair(node: object) -> TypeGuard[WeightNormed]:
-    return isinstance(node, WeightNormed)
+def is_pair(node: object) -> bool:
+    """A `WeightNormed`, or the mapping that a checkpoint with no target and NNX make of one."""
+    if isinstance(node, WeightNormed):
+        return True
+    if not (isinstance(node, Mapping) and set(node) == set(WeightNormed._fields)):
+        return False
+    v, g = node["v"], node["g"]
+    # A layer may have parameters of these names. Its `g` is unlikely to have an axis of size 1.
+    return is_weight(v) and is_weight(g) and fits(g.shape, v.shape) and 1 in g.shape
+
+
+def as_pair(node: PyTree) -> WeightNormed:
+    return node if isinstance(node, WeightNormed) else WeightNormed(node["v"], node["g"])
+
+
+def in_form_of(node: PyTree, pair: WeightNormed) -> PyTree:
+    """`pair` in the container that `node` has."""
+    if isinstance(node, WeightNormed):
+        return pair
+    return jax.tree.map_with_path(lambda path, _: getattr(pair, path[0].key), node)
 
 
 def fits(g_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> bool:

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from optix_ops._checks import leaf_name
-from optix_ops._trees import PyTree, is_array
-from optix_ops._weight_norm._reparameterize import is_pair
+from optix_ops._trees import PyTree, is_array, nodes_at
+from optix_ops._weight_norm._reparameterize import as_pair, is_pair
 
 # A function of an array's key path and value, a tree of booleans, or None for the default choice.
 Where = Callable[[jax.tree_util.KeyPath, jax.Array], bool] | PyTree
@@ -17,18 +17,21 @@ _MAX_NAMES = 8
 
 
 def chosen_leaves(
-    function: str, params: PyTree, where: Where, default: Callable[[object], bool]
+    function: str,
+    params: PyTree,
+    where: Where,
+    default: Callable[[jax.tree_util.KeyPath, PyTree], bool],
 ) -> list[bool]:
     """One flag for each leaf of `params`, a pair counting as one leaf. At least one is set."""
     leaves = jax.tree.leaves_with_path(params, is_leaf=is_pair)
     if where is None:
-        flags = [default(leaf) for _, leaf in leaves]
+        flags = [default(path, leaf) for path, leaf in leaves]
     # A boolean tree for an Equinox or NNX model is such a model, and so is callable too.
     elif callable(where) and type(where) is not type(params):
-        weights = [(path, leaf.v if is_pair(leaf) else leaf) for path, leaf in leaves]
+        weights = [(path, as_pair(leaf).v if is_pair(leaf) else leaf) for path, leaf in leaves]
         flags = [is_array(leaf) and bool(where(path, leaf)) for path, leaf in weights]
     else:
-        spread = jax.tree.leaves(_broadcast(function, where, params), is_leaf=is_pair)
+        spread = nodes_at(jax.tree.structure(params, is_pair), _broadcast(function, where, params))
         flags = [any(jax.tree.leaves(flag)) for flag in spread]
     if not any(flags):
         names = [f"'{leaf_name(path)}'" for path, leaf in leaves if is_array(leaf) or is_pair(leaf)]

@@ -1,27 +1,29 @@
 """Weight normalization of whole parameter trees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import numpy as np
 
-from optix_ops._checks import leaf_name, warn
+from optix_ops._checks import leaf_name
 from optix_ops._trees import PyTree, is_array, is_weight
 from optix_ops._weight_norm import _nnx
+from optix_ops._weight_norm._layouts import output_axes
 from optix_ops._weight_norm._reparameterize import (
     WeightNormed,
-    fits,
+    as_pair,
     is_pair,
     merge_pair,
     split_array,
 )
 from optix_ops._weight_norm._selection import Where, chosen_leaves
 
-FeatureAxes = int | Sequence[int] | None
+FeatureAxes = int | Sequence[int] | Literal["auto"] | None
 
 
 def split_weight_norm(
-    params: PyTree, where: Where = None, feature_axes: FeatureAxes = -1
+    params: PyTree, where: Where = None, feature_axes: FeatureAxes = "auto"
 ) -> PyTree:
     """Replaces chosen weights `w` by `WeightNormed(v=w, g=|w|)`.
 
@@ -33,13 +35,15 @@ def split_weight_norm(
         params: Any pytree: Flax or Haiku parameters, an NNX state, an NNX or Equinox model.
         where: A tree of booleans (or a prefix of one), or a function that is given the JAX key
             path and the value of each array. By default, every floating or complex array of
-            rank 2 or more, which includes the bias of an Equinox convolution.
+            rank 2 or more, but for the biases of Equinox's layers.
         feature_axes: The axes that are kept, with one norm for each of their entries, or `None`
-            for one norm over the whole weight. Output features are axis -1 in Flax and Haiku,
-            and axis 0 in Equinox.
+            for one norm over the whole weight. By default the output features: the last axis,
+            but 0 in Equinox's dense, convolutional and recurrent layers, and -2 in Haiku's
+            transposed convolutions.
 
     Returns:
-        `params` with pairs in place of the chosen leaves.
+        `params` with pairs in place of the chosen leaves. In an NNX variable, a pair is an
+        `nnx.State` of `v` and `g`.
 
     Raises:
         ValueError: If nothing is chosen, a chosen leaf is already split, or an axis is out of
@@ -55,15 +59,23 @@ def split_weight_norm(
     References:
         Salimans and Kingma, Weight Normalization, NeurIPS 2016.
     """
-    flags = chosen_leaves("split_weight_norm", params, where, _is_chosen_by_default)
+    outputs = output_axes(params)
+
+    def is_chosen_by_default(path: jax.tree_util.KeyPath, leaf: PyTree) -> bool:
+        # A pair is chosen so that splitting it again raises.
+        return is_pair(leaf) or (is_weight(leaf) and leaf.ndim >= 2 and outputs[path] is not None)
+
+    def axes_of(path: jax.tree_util.KeyPath) -> FeatureAxes:
+        is_auto = isinstance(feature_axes, str) and feature_axes == "auto"
+        return (outputs[path] or 0) if is_auto else feature_axes
+
+    flags = chosen_leaves("split_weight_norm", params, where, is_chosen_by_default)
     leaves, treedef = jax.tree.flatten_with_path(params, is_leaf=is_pair)
     new_leaves = [
-        _split_leaf(path, leaf, feature_axes) if chosen else leaf
+        _split_leaf(path, leaf, axes_of(path)) if chosen else leaf
         for (path, leaf), chosen in zip(leaves, flags, strict=True)
     ]
-    split = jax.tree.unflatten(treedef, new_leaves)
-    _nnx.keep_pairs_in_optimizers(split)
-    return split
+    return _nnx.with_pairs_as_states(jax.tree.unflatten(treedef, new_leaves))
 
 
 def merge_weight_norm(split: PyTree) -> PyTree:
@@ -74,8 +86,8 @@ def merge_weight_norm(split: PyTree) -> PyTree:
     update the split model.
 
     Args:
-        split: Any pytree. What is not a pair passes through, with a warning if it is a dictionary
-            of `v` and `g`, as in a checkpoint that was restored without a target.
+        split: Any pytree. A dictionary of just `v` and `g` in a pair's shapes is merged too, since
+            that is how a checkpoint is restored without a target. All else passes through.
 
     Returns:
         A tree with the structure, shapes and dtypes that it had before `split_weight_norm`.
@@ -91,38 +103,9 @@ def merge_weight_norm(split: PyTree) -> PyTree:
     def merge(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
         if not is_pair(leaf):
             return leaf
-        return merge_pair(f"merge_weight_norm: '{leaf_name(path)}'", leaf.v, leaf.g)
+        return merge_pair(f"merge_weight_norm: '{leaf_name(path)}'", *as_pair(leaf))
 
-    _warn_of_pairs_as_dictionaries(split)
-    _nnx.keep_pairs_in_optimizers(split)  # A pair may have been made by hand, or unpickled.
     return _nnx.sharing_state(split, jax.tree.map_with_path(merge, split, is_leaf=is_pair))
-
-
-def _warn_of_pairs_as_dictionaries(split: PyTree) -> None:
-    """They are not merged, since a model may have a layer of its own with these two parameters."""
-    for path, node in jax.tree.leaves_with_path(split, is_leaf=_is_pair_as_dictionary):
-        if _is_pair_as_dictionary(node):
-            warn(
-                f"merge_weight_norm: '{leaf_name(path)}' is a dictionary of v and g, not a "
-                "WeightNormed, and is left unmerged. If it comes from a checkpoint, restore that "
-                "with the result of split_weight_norm as the target, or replace each such "
-                "dictionary d by WeightNormed(**d)."
-            )
-            return
-
-
-def _is_pair_as_dictionary(node: object) -> bool:
-    return (
-        isinstance(node, Mapping)
-        and set(node) == set(WeightNormed._fields)
-        and all(map(is_weight, node.values()))
-        and fits(node["g"].shape, node["v"].shape)
-    )
-
-
-def _is_chosen_by_default(leaf: PyTree) -> bool:
-    # A pair is chosen so that splitting it again raises.
-    return is_pair(leaf) or (is_weight(leaf) and leaf.ndim >= 2)
 
 
 def _split_leaf(
@@ -151,7 +134,7 @@ def _other_axes(subject: str, shape: tuple[int, ...], feature_axes: FeatureAxes)
     )
     if any(isinstance(axis, bool) or not isinstance(axis, int | np.integer) for axis in axes):
         raise TypeError(
-            "split_weight_norm: feature_axes must be an integer, a tuple of integers or None, "
+            "split_weight_norm: feature_axes must be an integer, a tuple of them, 'auto' or None, "
             f"got {feature_axes!r}."
         )
     if any(not -rank <= axis < rank for axis in axes):

@@ -239,3 +239,15 @@ def test_nothing_to_initialize():
         ox.init_weight_norm(two_layers, split, X, where=False)
     with pytest.raises(ValueError, match=r"no split weight. Choose among \['one/w', 'two/w'\]"):
         ox.init_weight_norm(two_layers, split, X, where=lambda _, leaf: leaf.ndim == 1)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [np.ones_like(IMAGES), np.ones_like(IMAGES[:1]), np.repeat(IMAGES[:1], len(IMAGES), 0)],
+    ids=["ones", "one of ones", "copies"],
+)
+def test_a_blank_batch_is_an_error_though_padding_makes_it_vary(batch):
+    model = nn.Conv(4, (3, 3))
+    split = ox.split_weight_norm(random_like(jax.eval_shape(model.init, jax.random.key(0), batch)))
+    with pytest.raises(ValueError, match="the same for every example"):
+        ox.init_weight_norm(model.apply, split, batch)

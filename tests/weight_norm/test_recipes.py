@@ -4,7 +4,6 @@ import pathlib
 import re
 
 import chex
-import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -15,24 +14,7 @@ from tests.weight_norm import reference
 
 _PAGE = (pathlib.Path(__file__).parents[2] / "docs" / "weight-norm.md").read_text()
 RECIPES = {"ox": ox, "jax": jax}
-for _name in "is_equinox_weight", "with_pairs", "from_pytorch":
-    exec(re.search(f"```python\n(def {_name}.*?)```", _PAGE, re.DOTALL)[1], RECIPES)
-
-
-def test_dictionaries_become_pairs_again():
-    w = np.float32([[3, 0], [4, 2]])
-    restored = {"layer": {"w": ox.split_weight_norm(w)._asdict(), "b": w[0]}}
-    merged = ox.merge_weight_norm(RECIPES["with_pairs"](restored))
-    chex.assert_trees_all_close(merged, {"layer": {"w": w, "b": w[0]}})
-
-
-def test_the_recipe_for_equinox_leaves_biases_alone_and_the_default_does_not():
-    key = jax.random.key(0)
-    layers = [eqx.nn.Conv1d(2, 4, 3, key=key), eqx.nn.LayerNorm(4), eqx.nn.Linear(4, 2, key=key)]
-    conv, norm, dense = ox.split_weight_norm(layers, RECIPES["is_equinox_weight"], 0)
-    assert (conv.weight.g.shape, dense.weight.g.shape) == ((4, 1, 1), (2, 1))
-    assert conv.bias is layers[0].bias and norm.weight is layers[1].weight
-    assert isinstance(ox.split_weight_norm(layers, feature_axes=0)[0].bias, ox.WeightNormed)
+exec(re.search("```python\n(def from_pytorch.*?)```", _PAGE, re.DOTALL)[1], RECIPES)
 
 
 @pytest.mark.parametrize(

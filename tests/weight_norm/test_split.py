@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optix_ops as ox
+from optix_ops._weight_norm._reparameterize import as_pair, is_pair
 from tests.optimizers.checkpoints import round_trips
 from tests.optimizers.frameworks import import_nnx
 from tests.weight_norm import reference
@@ -21,11 +22,10 @@ TREE = {"a": {"w": W, "b": B}, "c": {"w": 2 * W}, "ids": np.ones((2, 2), np.int3
 
 def pairs(tree):
     """The pairs of a tree, by path."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, ox.WeightNormed))
     return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in leaves
-        if isinstance(leaf, ox.WeightNormed)
+        jax.tree_util.keystr(path, simple=True, separator="/"): as_pair(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_pair)
+        if is_pair(leaf)
     }
 
 
@@ -75,7 +75,7 @@ def equinox():
 @pytest.mark.parametrize("framework", [linen, haiku, nnx_model, nnx_state, equinox])
 def test_an_unchanged_model_keeps_its_function_and_gets_gradients(framework):
     params, apply, axis = framework()
-    split = ox.split_weight_norm(params, feature_axes=axis)
+    split = ox.split_weight_norm(params)
     assert jax.tree.structure(ox.merge_weight_norm(split)) == jax.tree.structure(params)
 
     def loss(split):
@@ -213,3 +213,29 @@ def test_splitting_twice(where):
 def test_a_tree_without_weights(params):
     with pytest.raises(ValueError, match="the default selection matches nothing"):
         ox.split_weight_norm(params)
+
+
+def test_by_default_each_output_of_an_equinox_or_haiku_layer_has_a_norm():
+    key = jax.random.key(0)
+
+    def split():
+        transposed = hk.transform(lambda x: hk.Conv2DTranspose(4, 3)(x))
+        return ox.split_weight_norm(
+            {
+                "conv": eqx.nn.Conv1d(2, 4, 3, key=key),
+                "up": eqx.nn.ConvTranspose1d(2, 4, 3, key=key),
+                "stack": jax.vmap(lambda key: eqx.nn.Linear(2, 4, key=key))(
+                    jax.random.split(key, 5)
+                ),
+                "table": eqx.nn.Embedding(9, 4, key=key),
+                **transposed.init(key, np.ones((1, 5, 5, 2))),
+            }
+        )
+
+    assert {name: pair.g.shape for name, pair in pairs(jax.eval_shape(split)).items()} == {
+        "conv/weight": (4, 1, 1),
+        "up/weight": (4, 1, 1),
+        "stack/weight": (5, 4, 1),
+        "table/weight": (1, 4),
+        "conv2_d_transpose/w": (1, 1, 4, 1),
+    }

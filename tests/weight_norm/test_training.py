@@ -222,8 +222,10 @@ def test_an_nnx_model_trains_in_place_and_is_restored_and_exported(in_place, tmp
 def test_nnx_keeps_moments_for_half_of_a_pair():
     nnx = import_nnx()
     model = ox.split_weight_norm(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
-    (v, g), is_g = model.kernel.get_value(), lambda path, _: jax.tree_util.keystr(path)[-2:] == ".g"
-    labels = functools.partial(jax.tree.map_with_path, is_g)
+    v, g = model.kernel.get_value().v, model.kernel.get_value().g
+    labels = functools.partial(
+        jax.tree.map_with_path, lambda path, _: jax.tree_util.keystr(path[-1:], simple=True) == "g"
+    )
     tx = optax.partition({True: ADAM, False: optax.set_to_zero()}, labels)
     optimizer, step = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.jit(nnx_step)
     for _ in range(2):
@@ -240,7 +242,7 @@ def test_a_layer_that_is_shared_stays_shared_when_split_in_place():
     grads = nnx.jit(nnx.grad(lambda model: ox.merge_weight_norm(model)(X).sum()))(model)
     d = np.ones((8, 3))
     wanted = reference.gradients(w, reference.norm(w, (1, 3)), X.T @ d @ w.T + (X @ w).T @ d)
-    chex.assert_trees_all_close(tuple(jax.tree.leaves(grads)), wanted, atol=1e-5)
+    chex.assert_trees_all_close(tuple(reversed(jax.tree.leaves(grads))), wanted, atol=1e-5)
 
 
 def test_a_merged_nnx_model_shares_its_state_and_not_its_parameters():
@@ -258,16 +260,30 @@ def test_init_weight_norm_leaves_the_state_of_an_nnx_model():
     assert not np.any(split.layers[1].mean[...])
 
 
-def test_a_checkpoint_without_a_target_is_told_and_mended_as_the_warning_says(tmp_path):
-    split = ox.split_weight_norm({"layer": {"kernel": X, "bias": Y[0]}})
+def test_flax_is_left_as_it_is():
+    nnx = import_nnx()
+    ox.merge_weight_norm(ox.split_weight_norm(nnx_network()))
+    assert nnx.OptVariable.set_raw_value is nnx.Variable.set_raw_value
+
+
+def test_a_checkpoint_without_a_target_is_merged_and_initialized_and_not_split_again(tmp_path):
+    split = ox.split_weight_norm({"layer": {"kernel": X.T, "bias": Y[0]}})
     from_flax = flax.serialization.msgpack_restore(flax.serialization.to_bytes(split))
     for tree in from_flax, through_orbax(split, None, tmp_path):
-        with pytest.warns(UserWarning, match="merge_weight_norm: 'layer/kernel' is a dictionary"):
-            assert set(ox.merge_weight_norm(tree)["layer"]["kernel"]) == {"v", "g"}
-        tree["layer"]["kernel"] = ox.WeightNormed(**tree["layer"]["kernel"])
-        np.testing.assert_allclose(ox.merge_weight_norm(tree)["layer"]["kernel"], X, 1e-6)
+        np.testing.assert_allclose(ox.merge_weight_norm(tree)["layer"]["kernel"], X.T, 1e-6)
+        for where in None, True, lambda _, leaf: leaf.ndim == 2:
+            with pytest.raises(ValueError, match="'layer/kernel' is already split"):
+                ox.split_weight_norm(tree, where)
+    initialized = ox.init_weight_norm(
+        lambda p: X @ p["layer"]["kernel"], {"layer": {"kernel": from_flax["layer"]["kernel"]}}
+    )
+    assert set(initialized["layer"]["kernel"]) == {"v", "g"}
+    product = X @ ox.merge_weight_norm(initialized)["layer"]["kernel"]
+    np.testing.assert_allclose(product.std(0), 1, rtol=1e-5)
 
 
-@pytest.mark.parametrize("layer", [{"v": X, "g": Y}, {"v": X, "g": X, "b": X}, {"v": X, "g": {}}])
+@pytest.mark.parametrize(
+    "layer", [{"v": X, "g": Y}, {"v": X, "g": X}, {"v": X, "g": X, "b": X}, {"v": X, "g": {}}]
+)
 def test_a_dictionary_that_cannot_be_a_pair_passes_in_silence(layer):
     chex.assert_trees_all_equal(ox.merge_weight_norm({"layer": layer}), {"layer": layer})
