@@ -83,6 +83,8 @@ def returned_functions() -> dict[str, Member]:
         "clipped_value_and_grad": optix_ops.clipped_value_and_grad(loss, 1.0),
         "local_grad": optix_ops.local_grad(loss, 2),
         "local_value_and_grad": optix_ops.local_value_and_grad(loss, 2),
+        "sparse_grad": optix_ops.sparse_grad(loss),
+        "sparse_value_and_grad": optix_ops.sparse_value_and_grad(loss),
     }
 
 

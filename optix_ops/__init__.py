@@ -29,6 +29,9 @@ from optix_ops._optimizers._decayed_adagrad import (
     scale_by_decayed_adagrad,
 )
 from optix_ops._optimizers._heavy_ball import heavy_ball
+from optix_ops._optimizers._lazy import LazyState
+from optix_ops._optimizers._rows import Rows
+from optix_ops._optimizers._sparse_grad import sparse_grad, sparse_value_and_grad
 from optix_ops._privacy._audit import audit
 from optix_ops._privacy._audit_one_run import audit_one_run
 from optix_ops._privacy._budget._budget import Budget
@@ -52,6 +55,7 @@ __all__ = [
     "DGCTraffic",
     "Diagnosis",
     "Explanation",
+    "LazyState",
     "LocalStepsState",
     "LocalStepsTraffic",
     "NoisyMean",
@@ -59,6 +63,7 @@ __all__ = [
     "Private",
     "PrivatizeState",
     "RefusedError",
+    "Rows",
     "ScaleByDecayedAdagradState",
     "Statement",
     "WeightNormed",
@@ -89,6 +94,8 @@ __all__ = [
     "scale_by_decayed_adagrad",
     "scale_by_dgc",
     "shared_params",
+    "sparse_grad",
+    "sparse_value_and_grad",
     "split_weight_norm",
     "survivor",
     "weight_norm",

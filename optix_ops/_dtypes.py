@@ -22,3 +22,15 @@ def promoted(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Arrays of one kind, all in the widest of their dtypes, even if JAX may not promote."""
     dtype = max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
     return [x.astype(dtype) for x in arrays]
+
+
+def update_dtype(grad: ArrayLike, param: ArrayLike | None) -> np.dtype:
+    """That of the gradient or of the parameter, whichever is wider.
+
+    A small step vanishes in float16, so that is used only where the parameter is known to have it.
+    """
+    own = jnp.result_type(grad)
+    if param is None:
+        return wide_dtype(own) if own == np.float16 else own
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(own, param)

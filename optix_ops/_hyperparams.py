@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from optix_ops._checks import check_number, is_traced
 from optix_ops._dtypes import wide_dtype, widen
+from optix_ops._raising import raise_if
 
 # One real number, which may be traced.
 Scalar = float | jax.Array
@@ -36,17 +37,16 @@ def fraction(function: str, name: str, value: ArrayLike) -> Scalar:
     if (
         isinstance(value, jax.Array)
         and jnp.issubdtype(value.dtype, jnp.floating)
+        and value.ndim == 0
         and value.dtype != wide_dtype(value.dtype)
     ):
-        # 0.999 is 1 in bfloat16, and at 1 a moment never moves. Where that cannot be
-        # reported, round down instead.
-        if is_traced(value):
-            value = jnp.where(value == 1, 1 - jnp.finfo(value.dtype).epsneg, value)
-        elif np.array_equal(value, 1):
-            raise ValueError(
-                f"{function}: {name} must be below 1, but in {value.dtype} it rounds to 1. "
-                "Pass hyperparam_dtype=jnp.float32 to optax.inject_hyperparams."
-            )
+        # In bfloat16 all from 0.994 up becomes 0.996 or 1, so what was meant is lost.
+        is_lost = raise_if(
+            (1 - jnp.finfo(value.dtype).epsneg <= value) & (value <= 1),
+            f"{function}: {name} is so near 1 that {value.dtype} cannot hold it. Pass "
+            "hyperparam_dtype=jnp.float32 to optax.inject_hyperparams.",
+        )
+        value = jnp.where(is_lost, jnp.nan, value) if is_traced(is_lost) else value
     return non_negative(function, name, value, below=1)
 
 

@@ -248,7 +248,11 @@ def inlined(program: core.ClosedJaxpr, kinds: Collection[CallKind]) -> core.Clos
     """The same program with bodies in place of these kinds of call, outside loops and branches."""
 
     def apply(eqn: core.JaxprEqn, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return opened(body(eqn), inputs) if kind_of_call(eqn) in kinds else bind(eqn, inputs)
+        if kind_of_call(eqn) not in kinds:
+            return bind(eqn, inputs)
+        if needs_barrier(eqn):
+            inputs = jax.lax.optimization_barrier(inputs)
+        return opened(body(eqn), inputs)
 
     def opened(closed: core.ClosedJaxpr, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         return evaluate(closed.jaxpr, closed.consts, inputs, apply)

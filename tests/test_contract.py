@@ -66,6 +66,12 @@ PRIVATE = {"clip_norm": 2.0, "noise_multiplier": 0.125, "batch_size": BATCH_SIZE
 CLIPPED_GRAD = functools.partial(ox.clipped_grad, clip_norm=2.0)
 OPTIMIZERS = [
     Row(ox.decayed_adagrad, {"learning_rate": 0.05, "decay": 0.9, "eps": 1e-3}),
+    Row(
+        ox.decayed_adagrad,
+        {"learning_rate": 0.05, "decay": 0.9, "eps": 1e-3},
+        {"lazy": True},
+        label=" lazy",
+    ),
     Row(ox.scale_by_decayed_adagrad, {"decay": 0.9, "eps": 1e-3}),
     Row(ox.heavy_ball, {"learning_rate": 0.05, "momentum": 0.5, "weight_decay": 0.01}),
     Row(

@@ -1,1 +1,1 @@
-"""Decayed Adagrad and heavy ball."""
+"""Decayed Adagrad and heavy ball, and the gradients and updates of a few rows of a table."""

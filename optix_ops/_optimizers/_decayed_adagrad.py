@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from optix_ops._checks import check_flag
 from optix_ops._hyperparams import fraction, non_negative, scale_by_rate
+from optix_ops._optimizers._lazy import lazily
 from optix_ops._optimizers._widened import widened
 
 
@@ -27,7 +29,11 @@ class ScaleByDecayedAdagradState(NamedTuple):
 
 
 def decayed_adagrad(
-    learning_rate: optax.ScalarOrSchedule, decay: ArrayLike = 0.95, eps: ArrayLike = 1e-6
+    learning_rate: optax.ScalarOrSchedule,
+    decay: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-6,
+    *,
+    lazy: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Adagrad whose sum of squared gradients decays.
 
@@ -43,15 +49,17 @@ def decayed_adagrad(
         learning_rate: A number or a schedule.
         decay: The share of the moment that each step keeps, in [0, 1).
         eps: Added to the root. With 0, an entry whose moment is zero does not move.
+        lazy: Whether to take the `Rows` of `sparse_grad` too, and give `Rows` for them. A step
+            then reads and writes only those rows, and trains as the dense one does.
 
     Returns:
-        A transformation whose updates have the gradients' dtypes.
+        A transformation whose updates have the wider of each gradient's and parameter's dtypes.
 
     Example:
         >>> import jax.numpy as jnp, optix_ops as ox
-        >>> tx = ox.decayed_adagrad(0.5, decay=0.75)
+        >>> tx, params = ox.decayed_adagrad(0.5, decay=0.75), jnp.ones(2, jnp.float16)
         >>> grads = jnp.array([300.0, -2.0], jnp.float16)
-        >>> updates, state = tx.update(grads, tx.init(jnp.ones(2, jnp.float16)))
+        >>> updates, state = tx.update(grads, tx.init(params), params)
         >>> updates
         Array([-1.,  1.], dtype=float16)
 
@@ -63,7 +71,10 @@ def decayed_adagrad(
     inner = optax.chain(
         _divide_by_root(function, decay, eps), scale_by_rate(function, learning_rate)
     )
-    return widened(function, inner, lambda state: state[0].moment)
+    dense = widened(function, inner, lambda state: state[0].moment)
+    # `optax.inject_hyperparams` leaves a Python boolean as it is.
+    check_flag(function, "lazy", lazy)
+    return lazily(function, dense, fraction(function, "decay", decay)) if lazy else dense
 
 
 def scale_by_decayed_adagrad(
@@ -79,7 +90,7 @@ def scale_by_decayed_adagrad(
         eps: Added to the root. With 0, an entry whose moment is zero does not move.
 
     Returns:
-        A transformation whose updates have the gradients' dtypes.
+        A transformation whose updates have the wider of each gradient's and parameter's dtypes.
 
     Example:
         >>> import jax.numpy as jnp, optix_ops as ox
@@ -114,7 +125,21 @@ def _divide_by_root(
         params: optax.Params | None = None,
     ) -> tuple[optax.Updates, ScaleByDecayedAdagradState]:
         del params
-        moment = optax.tree.update_moment_per_elem_norm(updates, state.moment, decay, 2)
+        updates, moment = jax.tree.map(_squarable, updates), jax.tree.map(_finite, state.moment)
+        moment = optax.tree.update_moment_per_elem_norm(updates, moment, decay, 2)
         return jax.tree.map(divide, updates, moment), ScaleByDecayedAdagradState(moment)
 
     return optax.GradientTransformation(init, update)
+
+
+def _squarable(g: jax.Array) -> jax.Array:
+    """`g`, cut so that its square is finite. Its step is the same, since it rules the moment."""
+    if jnp.iscomplexobj(g):
+        return jax.lax.complex(_squarable(g.real), _squarable(g.imag))
+    limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 1)
+    return jnp.where(jnp.isinf(g), g, jnp.clip(g, -limit, limit))
+
+
+def _finite(m: jax.Array) -> jax.Array:
+    """An infinite moment, as a stored state may hold, would never decay."""
+    return jnp.minimum(m, jnp.finfo(m.dtype).max)

@@ -29,8 +29,8 @@ def heavy_ball(
         weight_decay: The L2 coefficient. Unless it is 0, `update` needs the parameters.
 
     Returns:
-        A transformation whose updates have the gradients' dtypes. `m` is at least float32, and
-        is the `trace` of its state.
+        A transformation whose updates have the wider of each gradient's and parameter's dtypes.
+        `m` is at least float32, and is the `trace` of its state.
 
     Example:
         >>> import jax.numpy as jnp, optix_ops as ox

@@ -9,7 +9,8 @@ import optax
 from optix_ops._abstract import zeros_for_abstract
 from optix_ops._checks import leaf_name
 from optix_ops._clipped import Clipped
-from optix_ops._dtypes import widen
+from optix_ops._dtypes import update_dtype, widen
+from optix_ops._optimizers._rows import Rows
 from optix_ops._trees import PyTree
 
 
@@ -18,7 +19,7 @@ def widened(
     inner: optax.GradientTransformation,
     accumulators: Callable[[optax.OptState], optax.Params],
 ) -> optax.GradientTransformationExtraArgs:
-    """`inner` on wide gradients and parameters, its result rounded once to the gradient's dtype.
+    """`inner` on wide gradients and parameters, its result rounded once to `update_dtype`.
 
     `accumulators` picks, from the state of `inner`, a tree shaped like the parameters. A gradient
     of `None` gets an update of `None`, and counts as zero for its accumulator.
@@ -45,37 +46,44 @@ def widened(
         grads = jax.tree.map_with_path(
             widen_gradient, updates, accumulators(state), is_leaf=_is_gradient
         )
-        if params is not None:
-            # Equinox passes the whole model, with functions where the gradients have None.
-            params = jax.tree.map(
-                lambda g, zeros, p: zeros if g is None else widen(p),
-                updates,
-                grads,
-                params,
-                is_leaf=_is_gradient,
-            )
-        steps, new_state = inner.update(grads, state, params)
-        steps = jax.tree.map(
-            lambda g, step: None if g is None else step.astype(jnp.result_type(g)),
-            updates,
-            steps,
-            is_leaf=_is_gradient,
+        # Equinox passes the whole model, with functions where the gradients have None.
+        wide_params = (
+            params if params is None else _for_each(_wide_parameter, updates, grads, params)
         )
+        steps, new_state = inner.update(grads, state, wide_params)
+        steps = _for_each(_rounded, updates, steps, *([] if params is None else [params]))
         return steps, optax.tree.cast_like(new_state, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _for_each(function: Callable[..., PyTree], grads: optax.Updates, *others: PyTree) -> PyTree:
+    return jax.tree.map(function, grads, *others, is_leaf=_is_gradient)
+
+
+def _wide_parameter(grad: jax.Array | None, zeros: PyTree, param: PyTree) -> PyTree:
+    return zeros if grad is None else widen(param)
+
+
+def _rounded(grad: jax.Array | None, step: PyTree, param: PyTree = None) -> jax.Array | None:
+    return None if grad is None else step.astype(update_dtype(grad, param))
+
+
 def _is_gradient(node: object) -> bool:
     """Whether `node` stands in one gradient's place, though JAX would look into it."""
-    return node is None or isinstance(node, Clipped)
+    return node is None or isinstance(node, Clipped | Rows)
 
 
-def _checked(subject: str, grad: jax.Array | Clipped, shape: tuple[int, ...]) -> jax.Array:
+def _checked(subject: str, grad: jax.Array | Clipped | Rows, shape: tuple[int, ...]) -> jax.Array:
     if isinstance(grad, Clipped):
         raise TypeError(
             f"{subject} is a clipped sum that has no noise yet. "
             "Put this optimizer inside plan.optimizer(...), or chain optix_ops.privatize in front."
+        )
+    if isinstance(grad, Rows):
+        raise TypeError(
+            f"{subject} is Rows, which only decayed_adagrad(lazy=True) takes. Use that, or take "
+            "the gradient with jax.grad."
         )
     if not jnp.issubdtype(jnp.result_type(grad), jnp.inexact):
         raise TypeError(

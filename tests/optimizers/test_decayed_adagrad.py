@@ -143,3 +143,13 @@ def test_nan_is_not_hidden():
     grads = np.array([[np.nan, 1], [1, 1]], np.float32)
     _, updates, _ = run(ox.decayed_adagrad(0.1), np.ones(2, np.float32), grads)
     chex.assert_trees_all_equal(np.isnan(updates), np.array([[True, False]] * 2))
+
+
+@pytest.mark.parametrize("unit", [np.float32(1), np.complex64(1j)])
+def test_an_entry_recovers_from_a_gradient_whose_square_overflows(unit):
+    tx = ox.decayed_adagrad(1.0, decay=0.75)
+    grads = unit * np.array([[1e20]] + [[1.0]] * 400, np.float32)
+    updates = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
+    np.testing.assert_allclose(updates[np.array([0, -1]), 0], [-2 * unit, -unit], rtol=1e-5)
+    stuck = optax.tree.set(tx.init(grads[0]), moment=jnp.full(1, np.inf))
+    assert np.isfinite(optax.tree.get(tx.update(grads[1], stuck)[1], "moment")).all()

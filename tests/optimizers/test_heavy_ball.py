@@ -91,3 +91,17 @@ def test_derivatives_to_second_order():
     values[1] = 0
     with jax.enable_x64():
         jax.test_util.check_grads(updates, (values[0], values[1:], 0.1, 0.8, 0.5), order=2)
+
+
+@pytest.mark.parametrize("passes_params", [True, False])
+@pytest.mark.parametrize(
+    "tx",
+    [ox.heavy_ball(1e-9, 0.9), ox.decayed_adagrad(1e-9, 0.0, 0.0), ox.dgc_momentum(1e-9)],
+    ids=["heavy_ball", "decayed_adagrad", "dgc_momentum"],
+)
+def test_a_small_step_from_a_float16_gradient_reaches_a_float32_parameter(tx, passes_params):
+    params = jnp.zeros(2)
+    updates, _ = tx.update(
+        jnp.ones(2, jnp.float16), tx.init(params), params if passes_params else None
+    )
+    np.testing.assert_allclose(optax.apply_updates(params, updates), -1e-9, rtol=1e-6)

@@ -35,16 +35,17 @@ def test_a_fraction_is_below_one(build, name):
         build(0.1, 1.0)
 
 
+@pytest.mark.parametrize("fraction", [0.999, 0.997])
 @pytest.mark.parametrize(("build", "name"), FRACTIONS)
-def test_a_fraction_that_injection_rounds_to_one(build, name):
+def test_a_fraction_that_injection_rounds_away_is_an_error(build, name, fraction):
     grads = np.ones((3, 2), jnp.bfloat16)
-    injected = optax.inject_hyperparams(build)(0.5, 0.999)
-    with pytest.raises(ValueError, match=f"{name} .* bfloat16 it rounds to 1.*hyperparam_dtype"):
+    injected = optax.inject_hyperparams(build)(0.5, fraction)
+    message = f"{name} is so near 1 that bfloat16 cannot hold it.*hyperparam_dtype"
+    with pytest.raises(ValueError, match=message):
         injected.init(grads[0])
-    # Under jit the value is not known, and the next one down is used.
-    chex.assert_trees_all_equal(
-        run(injected, grads[0], grads)[1], run(build(0.5, 1 - 2**-8), grads[0], grads)[1]
-    )
+    state = jax.jit(injected.init)(grads[0])
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
+        jax.block_until_ready(jax.jit(injected.update)(grads[0], state, grads[0]))
     advised = optax.inject_hyperparams(build, hyperparam_dtype=jnp.float32)(0.5, 0.999)
     chex.assert_trees_all_equal(
         run(advised, grads[0], grads)[1], run(build(0.5, 0.999), grads[0], grads)[1]

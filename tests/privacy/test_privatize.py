@@ -216,3 +216,10 @@ def test_a_key_that_was_cut_or_cast_is_refused(change):
     state = tx.init(PARAMS)
     with pytest.raises(ValueError, match="privatize: the state's key must be 8 words of uint32"):
         tx.update(EXAMPLES, state._replace(key=change(state.key)), PARAMS)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-50])
+def test_the_corrected_adam_with_no_noise_leaves_an_entry_with_no_gradient(eps):
+    tx, params = ox.dpadam(0.5, 10.0, 0.0, 1, eps=eps), jnp.zeros(2)
+    updates, _ = jax.jit(tx.update)(jnp.array([[0.0, 2.0]]), tx.init(params), params)
+    np.testing.assert_allclose(updates, [0, -0.5], rtol=1e-5)

@@ -57,6 +57,10 @@ def checked(settings):
 CLIPPED = ox.clipped_grad(loss, 1.0)
 CASES = {
     "decayed_adagrad": (ox.decayed_adagrad(optax.linear_schedule(0.1, 0, 9)), jax.grad(loss)),
+    "decayed_adagrad_lazy_4": (
+        ox.decayed_adagrad(optax.linear_schedule(0.1, 0, 9), lazy=True),
+        ox.sparse_grad(lambda p, x: loss(p | {"w": p["w"][np.array([0, 2, 2])]}, x)),
+    ),
     "scale_by_decayed_adagrad": (ox.scale_by_decayed_adagrad(), jax.grad(loss)),
     "heavy_ball": (ox.heavy_ball(0.1, 0.9, 0.01), jax.grad(loss)),
     "dgc_momentum": (ox.dgc_momentum(0.1, workers=2, **COMPRESSION), ox.local_grad(loss, 2)),

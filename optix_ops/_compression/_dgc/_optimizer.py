@@ -18,9 +18,9 @@ from optix_ops._compression._dgc._states import check_fit, initial_state
 from optix_ops._compression._shards import keep_sharding
 from optix_ops._compression._state import DGCState, check_real
 from optix_ops._compression._workers import Workers, shard_like
-from optix_ops._dtypes import widen
+from optix_ops._dtypes import update_dtype, widen
 from optix_ops._hyperparams import Scalar, fraction
-from optix_ops._trees import PyTree
+from optix_ops._trees import PyTree, nodes_at
 
 
 def dgc_momentum(
@@ -199,7 +199,9 @@ def _dgc(
         skipped = jnp.where(finite, state.skipped, optax.safe_increment(state.skipped))
         as_tree = functools.partial(jax.tree.unflatten, jax.tree.structure(grads))
         new_state = DGCState(optax.safe_increment(state.count), skipped, as_tree(u), as_tree(v))
-        return as_tree(optax.tree.cast_like(means, g)), new_state
+        weights = [None] * len(g) if params is None else nodes_at(jax.tree.structure(grads), params)
+        dtypes = map(update_dtype, g, weights)
+        return as_tree([x.astype(dtype) for x, dtype in zip(means, dtypes, strict=True)]), new_state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
