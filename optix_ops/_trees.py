@@ -55,6 +55,6 @@ def check_has_weights(function: str, params: PyTree) -> None:
         )
 
 
-def nodes_at(structure: Any, tree: PyTree) -> list[PyTree]:
+def nodes_at(structure: PyTree, tree: PyTree) -> list[PyTree]:
     """What `tree` has in the place of each leaf of `structure`, which is a `PyTreeDef`."""
     return structure.flatten_up_to(tree)

@@ -20,7 +20,7 @@ from optix_ops._privacy._run._state import CheckedState
 from optix_ops._trees import PyTree
 from optix_ops.keras import _record
 from optix_ops.keras._inputs import FIT, Inputs, Rows
-from optix_ops.keras._step import Step, check_metrics
+from optix_ops.keras._step import TrainStep, check_metrics
 from optix_ops.keras._validation import Logs, Validation, parse_validation
 from optix_ops.keras._weights import Weights
 
@@ -113,7 +113,7 @@ def fit(
     outputs = _build(model, plan, inputs.blank)
     options = Options(microbatch_size=microbatch_size, automatic=automatic, check_loss=check_loss)
     weights = Weights.parse(inputs, outputs, class_weight, max_weight)
-    step = Step(model, plan, weights, options, bool(rescale_to_unit_norm), key)
+    step = TrainStep(model, plan, weights, options, bool(rescale_to_unit_norm), key)
 
     record = _record.Record(model.optimizer)
     if checkpoint is not None:
@@ -133,7 +133,7 @@ def fit(
 class _Run:
     """One call of `fit`. Epoch `e` has the plan's steps from `ends[e]` to `ends[e + 1]`."""
 
-    step: Step
+    step: TrainStep
     record: _record.Record
     history: History
     ends: Sequence[int]

@@ -36,7 +36,7 @@ class _Inner(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class TrainStep:
     """`options` are for `plan.clipped_grad`. The other attributes are the arguments of `fit`."""
 
     model: keras.Model

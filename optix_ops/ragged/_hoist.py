@@ -26,7 +26,7 @@ from optix_ops.ragged._cells import Cell, refuse_shared_draws
 from optix_ops.ragged._weights import BoundUse, Use, is_perturbed
 
 # `step(cell, carry, x)` gives the new carry and `y`, by a cell that takes all lanes at once.
-Step = Callable[[Cell, PyTree, PyTree], tuple[PyTree, PyTree]]
+Body = Callable[[Cell, PyTree, PyTree], tuple[PyTree, PyTree]]
 # A loop's last carry, and its stacked outputs.
 Results = tuple[PyTree, PyTree]
 # By the `id` of a use's equation.
@@ -58,7 +58,7 @@ _CHEAP = frozenset(
 
 
 def hoisted_scan(
-    step: Step, cell: Cell, example: tuple[PyTree, PyTree], init: PyTree, xs: PyTree
+    step: Body, cell: Cell, example: tuple[PyTree, PyTree], init: PyTree, xs: PyTree
 ) -> Results:
     """The values and derivatives of `lax.scan(partial(step, jax.vmap(cell)), init, xs)`.
 
@@ -134,7 +134,7 @@ def _steps_in_a_chunk(steps: int, lanes: int) -> int:
 
 
 def _loop(
-    step: Step, nudged_cell: NudgedCell, uses: Mapping[int, Use]
+    step: Body, nudged_cell: NudgedCell, uses: Mapping[int, Use]
 ) -> Callable[[list[jax.Array], Flipped, PyTree, PyTree], Results]:
     """The scan as a function of `(constants, flipped, init, xs)`, with its own derivative."""
 

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -234,3 +235,44 @@ def test_wrong_shapes_are_an_error():
         ox.ragged.attention(xs, *[packed(0, [3, 2], heads=3)] * 2)
     with pytest.raises(TypeError, match="must be a Ragged, got ndarray"):
         ox.ragged.attention(xs, np.ones((6, 2, 4)), xs)
+
+
+def test_under_vmap_a_long_neighbour_changes_no_gradient_even_if_that_is_not_finite():
+    def loss(x, lengths):
+        xs = ox.ragged.Ragged(x, (lengths,))
+        values = ox.ragged.attention(xs, xs, xs).values
+        return np.inf * values[0].sum() + values[64:].sum()
+
+    x = ref.normal(0, 192, 1, 2)
+    grad = ref.jit(jax.vmap(jax.grad(loss), (None, 0)))
+    short, long = (grad(x, np.array([[64, 64], other]))[0] for other in ([1, 1], [192, 0]))
+    np.testing.assert_array_equal(short, long)
+    assert np.isfinite(long[64:]).all()
+
+
+@pytest.mark.slow
+def test_a_private_step_takes_a_source_a_target_and_its_tags():
+    lengths, table = [3, 12, 0], ref.normal(0, 5, 1, 4)
+    data = [
+        ox.ragged.pack([np.arange(n) % 5 for n in own]) for own in (lengths[::-1], lengths, lengths)
+    ]
+
+    def loss(table, batch):
+        source, target, tags = batch
+        q, k = (
+            xs.map(lambda ids: table[ids])
+            for xs in (target, ox.ragged.concatenate([source, target]))
+        )
+        errors = ox.ragged.map(
+            lambda x, tag: (x.sum((1, 2)) - tag) ** 2, ox.ragged.attention(q, k, k), tags
+        )
+        return ox.ragged.pool(errors, "mean").mean()
+
+    sizes = {"num_examples": 3, "batch_size": 3, "steps": 1}
+    plan = ox.PrivacyPlan(noise_multiplier=0.0, delta=1e-5, clip_norm=1e5, **sizes)
+    tx, table = plan.optimizer(optax.identity()), jnp.asarray(table)
+    state = tx.init(table)
+    grads = jax.jit(plan.clipped_grad(loss))(table, plan.load(tuple(data), state)[0])
+    np.testing.assert_allclose(
+        tx.update(grads, state)[0], jax.jit(jax.grad(loss))(table, data), rtol=1e-5, atol=1e-6
+    )

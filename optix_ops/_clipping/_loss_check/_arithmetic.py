@@ -31,8 +31,8 @@ from optix_ops._clipping._loss_check._marks import (
     CannotTell,
     Entries,
     Marks,
+    Operation,
     Rule,
-    Step,
     check_size,
     curved,
     flag,
@@ -55,11 +55,11 @@ _MINUS_INFINITY = -1e4
 RULES: dict[str, Rule] = {}
 
 
-def _rule(names: str) -> Callable[[Callable[[Step], Marks]], Callable[[Step], Marks]]:
+def _rule(names: str) -> Callable[[Callable[[Operation], Marks]], Callable[[Operation], Marks]]:
     """Registers a function that gives the marks of all results of these primitives."""
 
-    def register(marks_of: Callable[[Step], Marks]) -> Callable[[Step], Marks]:
-        def rule(step: Step) -> list[Entries]:
+    def register(marks_of: Callable[[Operation], Marks]) -> Callable[[Operation], Marks]:
+        def rule(step: Operation) -> list[Entries]:
             return [Entries(marks_of(step), _values.computed(step))] * len(step.eqn.outvars)
 
         RULES.update(dict.fromkeys(names.split(), rule))
@@ -72,17 +72,17 @@ def _rule(names: str) -> Callable[[Callable[[Step], Marks]], Callable[[Step], Ma
 
 
 @_rule("iota")
-def _iota(step: Step) -> Marks:
+def _iota(step: Operation) -> Marks:
     return uniform(NOTHING, len(step.result_shape))
 
 
 @_rule("neg real imag conj complex")
-def _linear(step: Step) -> Marks:
+def _linear(step: Operation) -> Marks:
     return joined(step.marks)
 
 
 @_rule("add add_any sub")
-def _add(step: Step) -> Marks:
+def _add(step: Operation) -> Marks:
     _stop_at_masked_pairs(step, lambda values, _: np.abs(values) >= -_MINUS_INFINITY)
     total = joined(step.marks)
     if not overall(total) & SCALED:
@@ -97,11 +97,11 @@ def _add(step: Step) -> Marks:
     one_minus_square polygamma regularized_incomplete_beta rsqrt sin sinh tan tanh
     zeta"""
 )
-def _curve(step: Step) -> Marks:
+def _curve(step: Operation) -> Marks:
     return curved(joined(step.marks)) | WEIGHT
 
 
-def _root(step: Step) -> list[Entries]:
+def _root(step: Operation) -> list[Entries]:
     return [Entries(_curve(step), squared=step.marks[0] | WEIGHT)]
 
 
@@ -109,13 +109,13 @@ RULES["sqrt"] = _root
 
 
 @_rule("square")
-def _square(step: Step) -> Marks:
+def _square(step: Operation) -> Marks:
     root = step.inputs[0]
     return _curve(step) if root.squared is None else root.squared
 
 
 @_rule("integer_pow pow")
-def _power(step: Step) -> Marks:
+def _power(step: Operation) -> Marks:
     exponent = step.eqn.params["y"] if len(step.inputs) == 1 else step.inputs[1].values
     if np.all(exponent == 1):
         return step.marks[0]
@@ -125,7 +125,7 @@ def _power(step: Step) -> Marks:
 
 
 @_rule("sign")
-def _sign(step: Step) -> Marks:
+def _sign(step: Operation) -> Marks:
     """`sign(abs(x))` is a mask, whatever `x` is."""
     return _bound(step) & ~NO_MASK
 
@@ -134,7 +134,7 @@ def _sign(step: Step) -> Marks:
     """abs and ceil clamp floor max min not or rem round shift_left shift_right_arithmetic
     shift_right_logical xor"""
 )
-def _bound(step: Step) -> Marks:
+def _bound(step: Operation) -> Marks:
     """Functions that leave a mask a mask, and a count a count."""
     total = joined(step.marks)
     if step.on_integers:
@@ -147,7 +147,7 @@ def _bound(step: Step) -> Marks:
 
 
 @_rule("convert_element_type")
-def _convert(step: Step) -> Marks:
+def _convert(step: Operation) -> Marks:
     [operand], [result] = step.eqn.invars, step.eqn.outvars
     if getattr(result.aval, "dtype", None) == np.bool_:
         marks = step.marks[0]
@@ -156,7 +156,7 @@ def _convert(step: Step) -> Marks:
 
 
 @_rule("eq ne lt le gt ge eq_to lt_to le_to is_finite")
-def _compare(step: Step) -> Marks:
+def _compare(step: Operation) -> Marks:
     total, is_sum = joined(step.marks), _any_has_several_rows(step)
     if _is_guard(step):
         result = np.where(is_sum, total & ~ROWS, total)
@@ -170,21 +170,21 @@ def _compare(step: Step) -> Marks:
     return result & ~NO_MASK
 
 
-def _is_guard(step: Step) -> bool:
+def _is_guard(step: Operation) -> bool:
     """Whether a comparison looks for NaN or infinity, as `nan_to_num(total / count)` does."""
     first, *others = step.eqn.invars
     is_infinite = any(x.values is not None and np.isinf(x.values).all() for x in step.inputs)
     return not others or others[0] is first or is_infinite
 
 
-def _asks_for_any(step: Step) -> bool:
+def _asks_for_any(step: Operation) -> bool:
     """Whether a comparison is with 0 or 1, or is one test of the whole batch."""
     is_small = any(x.values is not None and (np.abs(x.values) <= 1).all() for x in step.inputs)
     return is_small or (step.on_integers and math.prod(step.result_shape) == 1)
 
 
 @_rule("mul")
-def _multiply(step: Step) -> Marks:
+def _multiply(step: Operation) -> Marks:
     _stop_at_masked_pairs(step, lambda values, _: values == 0)
     a, b = step.marks
     if step.on_integers and _any_has_several_rows(step).any():
@@ -214,7 +214,7 @@ def _may_part_rows(mask: np.ndarray, marks: Marks) -> bool:
 
 
 @_rule("div")
-def _divide(step: Step) -> Marks:
+def _divide(step: Operation) -> Marks:
     if step.on_integers:
         return _bound(step)
     return multiplied(step.marks[0], _inverse(step.marks[1]))
@@ -226,7 +226,7 @@ def _inverse(marks: Marks) -> Marks:
 
 
 @_rule("select_n")
-def _select(step: Step) -> Marks:
+def _select(step: Operation) -> Marks:
     which, *cases = step.inputs
     _stop_at_masked_pairs(step, lambda values, place_of_pairs: values != place_of_pairs - 1)
     either = joined([case.marks for case in cases])
@@ -247,11 +247,11 @@ def chosen(which: Marks, either: Marks) -> Marks:
     return multiplied(which & ~NO_MASK, either) | flag(WEIGHT, is_class_weight)
 
 
-def _any_has_several_rows(step: Step) -> NDArray[np.bool_]:
+def _any_has_several_rows(step: Operation) -> NDArray[np.bool_]:
     return joined([flag(MIXED, has_several_rows(x)) for x in step.marks]) != 0
 
 
-def _stop_at_masked_pairs(step: Step, hides: Callable[[np.ndarray, int], np.ndarray]) -> None:
+def _stop_at_masked_pairs(step: Operation, hides: Callable[[np.ndarray, int], np.ndarray]) -> None:
     """Raises if a mask may take all pairs of different examples out of an array of pairs.
 
     Attention over packed rows does so. The softmax that follows has zeros that marks cannot show.
@@ -278,7 +278,7 @@ def _stop_at_masked_pairs(step: Step, hides: Callable[[np.ndarray, int], np.ndar
 # Along axes.
 
 
-def _reduced_axes(step: Step) -> tuple[int, ...]:
+def _reduced_axes(step: Operation) -> tuple[int, ...]:
     axes = tuple(step.eqn.params["axes"])
     # Under `vmap(axis_name=)` a collective is over positions. Others are refused by the clipping.
     if len(step.inputs) > 1 or not all(hasattr(axis, "__index__") for axis in axes):
@@ -287,30 +287,30 @@ def _reduced_axes(step: Step) -> tuple[int, ...]:
 
 
 @_rule("reduce_sum psum psum_invariant")
-def _sum(step: Step) -> Marks:
+def _sum(step: Operation) -> Marks:
     axes = _reduced_axes(step)
     return summed(step.marks[0], axes).squeeze(axes)
 
 
 @_rule("reduce_max reduce_min reduce_prod reduce_xor pmax pmin")
-def _extreme(step: Step) -> Marks:
+def _extreme(step: Operation) -> Marks:
     return _sum(step) if step.on_integers else curved(_sum(step))
 
 
 @_rule("argmax argmin")
-def _place_of_extreme(step: Step) -> Marks:
+def _place_of_extreme(step: Operation) -> Marks:
     return _extreme(step) & ~NO_MASK
 
 
 @_rule("reduce_and reduce_or")
-def _any_or_all(step: Step) -> Marks:
+def _any_or_all(step: Operation) -> Marks:
     """Over the batch, these guard a division or end a loop, and change no example's term."""
     marks = _sum(step)
     return np.where(has_several_rows(marks), marks & ~ROWS, marks)
 
 
 @_rule("cumsum cumprod cummax cummin cumlogsumexp")
-def _running(step: Step) -> Marks:
+def _running(step: Operation) -> Marks:
     axis = step.eqn.params["axis"]
     turned = (axis,) if step.eqn.params["reverse"] else ()
     marks = np.flip(np.bitwise_or.accumulate(np.flip(step.marks[0], turned), axis), turned)
@@ -322,7 +322,7 @@ def _running(step: Step) -> Marks:
 
 
 @_rule("top_k approx_top_k")
-def _top(step: Step) -> Marks:
+def _top(step: Operation) -> Marks:
     params = step.eqn.params
     marks = summed(step.marks[0], [params.get("axis", params.get("reduction_dimension", -1))])
     return marks if step.on_integers else curved(marks)
@@ -352,7 +352,7 @@ class _Window(NamedTuple):
 
 
 @_rule("reduce_window_sum reduce_window_max reduce_window_min")
-def _pool(step: Step) -> Marks:
+def _pool(step: Operation) -> Marks:
     params, marks = step.eqn.params, step.marks[0]
     names = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
     for axis, window in enumerate(map(_Window, *(params[name] for name in names))):
@@ -361,11 +361,11 @@ def _pool(step: Step) -> Marks:
 
 
 @_rule("fft")
-def _fourier(step: Step) -> Marks:
+def _fourier(step: Operation) -> Marks:
     return summed(step.marks[0], range(-len(step.eqn.params["fft_lengths"]), 0)) | WEIGHT
 
 
-def _decompose(step: Step) -> list[Entries]:
+def _decompose(step: Operation) -> list[Entries]:
     """A function of each matrix in the last two axes."""
     marks = (curved(summed(step.marks[0], (-2, -1))) | WEIGHT)[..., 0, 0]
     ranks = [len(shape_of(result)) for result in step.eqn.outvars]
@@ -386,7 +386,7 @@ def _within_rows(marks: Marks, axes: Sequence[int]) -> Marks:
 
 
 @_rule("dot_general")
-def _dot(step: Step) -> Marks:
+def _dot(step: Operation) -> Marks:
     """Lays both factors out as (batch, left, right, contracted), multiplies them, and sums."""
     contracted, batch = step.eqn.params["dimension_numbers"]
     rank, depth = len(step.result_shape), len(contracted[0])
@@ -409,7 +409,7 @@ def _dot(step: Step) -> Marks:
     return summed(products, inner).squeeze(tuple(inner))
 
 
-def _may_route(step: Step, factor: Entries, free_axes: Sequence[int]) -> bool:
+def _may_route(step: Operation, factor: Entries, free_axes: Sequence[int]) -> bool:
     """Whether a factor may be a matrix of zeros and ones that gives each example its own sums."""
     has_room = any(
         has_room_for_each(step.result_shape[axis], step.size) and factor.marks.shape[axis] == 1
@@ -425,7 +425,7 @@ def has_room_for_each(length: int, size: int) -> bool:
 
 
 @_rule("ragged_dot ragged_dot_general")
-def _ragged_dot(step: Step) -> Marks:
+def _ragged_dot(step: Operation) -> Marks:
     """Each row is multiplied by its own expert, whatever the sizes of the groups."""
     rows, experts, _ = step.marks
     if (rows.ndim, experts.ndim, len(step.result_shape)) != (2, 3, 2) or overall(experts) & ROWS:
@@ -434,7 +434,7 @@ def _ragged_dot(step: Step) -> Marks:
 
 
 @_rule("conv_general_dilated")
-def _convolve(step: Step) -> Marks:
+def _convolve(step: Operation) -> Marks:
     """Flax takes the rows of a matrix for the places of one image, so windows are followed."""
     (images, kernel), params = step.marks, step.eqn.params
     numbers = params["dimension_numbers"]
@@ -450,7 +450,7 @@ def _convolve(step: Step) -> Marks:
     return placed(marks, numbers.out_spec, images.ndim)
 
 
-def without_rule(step: Step) -> list[Entries]:
+def without_rule(step: Operation) -> list[Entries]:
     """Any other operation is taken to keep a leading axis of rows, if its results all have it."""
     marks = [x for x in step.marks if overall(x) & ROWS]
     shapes = [s for x, s in zip(step.marks, step.shapes, strict=True) if overall(x) & ROWS]

@@ -29,8 +29,8 @@ from optix_ops._clipping._loss_check._marks import (
     Compact,
     Entries,
     Marks,
+    Operation,
     Rule,
-    Step,
     check_size,
     compact,
     curved,
@@ -126,7 +126,7 @@ def _places(
 
 
 def _indexed_places(
-    step: Step,
+    step: Operation,
     part_shape: tuple[int, ...],
     part_windows: Sequence[int],
     collapsed: Sequence[int],
@@ -152,7 +152,9 @@ def _indexed_places(
     return _places(array_shape, part_shape, starts, windows, drops)
 
 
-def _sliced_places(step: Step, part_shape: tuple[int, ...], starts: Sequence[Entries]) -> _Places:
+def _sliced_places(
+    step: Operation, part_shape: tuple[int, ...], starts: Sequence[Entries]
+) -> _Places:
     ones = (1,) * len(part_shape)
     by_axis = {
         axis: Entries(x.marks.reshape(ones), values_or_nan(x).reshape(ones))
@@ -161,16 +163,16 @@ def _sliced_places(step: Step, part_shape: tuple[int, ...], starts: Sequence[Ent
     return _places(step.shapes[0], part_shape, by_axis, {axis: axis for axis in by_axis})
 
 
-def _gather(step: Step) -> list[Entries]:
+def _gather(step: Operation) -> list[Entries]:
     windows, collapsed, indexed, *_ = step.eqn.params["dimension_numbers"]
     return [_read(step, _indexed_places(step, step.result_shape, windows, collapsed, indexed))]
 
 
-def _dynamic_slice(step: Step) -> list[Entries]:
+def _dynamic_slice(step: Operation) -> list[Entries]:
     return [_read(step, _sliced_places(step, step.result_shape, step.inputs[1:]))]
 
 
-def _read(step: Step, places: _Places) -> Entries:
+def _read(step: Operation, places: _Places) -> Entries:
     array = step.inputs[0]
     if overall(array.marks) & TABLE and overall(places.marks) & (ROWS | LOST):
         array = array._replace(marks=_looked_up(array.marks, places))
@@ -203,17 +205,17 @@ def _are_offsets(indices: Marks) -> bool:
     return bool(has_several_rows(indices).any() or overall(indices) & LOST)
 
 
-def _scatter(step: Step) -> list[Entries]:
+def _scatter(step: Operation) -> list[Entries]:
     windows, collapsed, indexed, *_ = step.eqn.params["dimension_numbers"]
     places = _indexed_places(step, step.shapes[2], windows, collapsed, indexed)
     return [_write(step, places, step.inputs[2])]
 
 
-def _dynamic_update_slice(step: Step) -> list[Entries]:
+def _dynamic_update_slice(step: Operation) -> list[Entries]:
     return [_write(step, _sliced_places(step, step.shapes[1], step.inputs[2:]), step.inputs[1])]
 
 
-def _write(step: Step, places: _Places, part: Entries) -> Entries:
+def _write(step: Operation, places: _Places, part: Entries) -> Entries:
     array, shape = step.inputs[0], step.shapes[0]
     name = step.eqn.primitive.name.replace("-", "_")
     overwrites = name in ("scatter", "dynamic_update_slice")
@@ -269,7 +271,7 @@ def _inside(
     return tuple(x[is_inside] for x in index), part[is_inside]
 
 
-def _sort(step: Step) -> list[Entries]:
+def _sort(step: Operation) -> list[Entries]:
     """A sort of the batch by floats ranks its examples. One by integers only rearranges them.
 
     That is how tokens are sent to their experts, and how `random.permutation` draws. Its order is

@@ -10,22 +10,22 @@ from optix_ops._clipping._loss_check._marks import (
     CannotTell,
     Compact,
     Entries,
+    Operation,
     Rule,
-    Step,
     check_size,
     shape_of,
     spread,
 )
 
 # (the step, a compact array for each input) -> one for each result
-_Move = Callable[[Step, Sequence[Compact]], Sequence[Compact]]
+_Move = Callable[[Operation, Sequence[Compact]], Sequence[Compact]]
 
 RULES: dict[str, Rule] = {}
 
 
 def _moves(*names: str) -> Callable[[_Move], _Move]:
     def register(move: _Move) -> _Move:
-        def rule(step: Step) -> list[Entries]:
+        def rule(step: Operation) -> list[Entries]:
             marks = move(step, step.marks)
             if any(x.values is not None for x in step.inputs):
                 try:
@@ -57,32 +57,32 @@ def placed(array: Compact, axes: Sequence[int], ndim: int) -> Compact:
     "copy", "device_put", "layout_constraint", "mesh_cast", "name", "pvary", "reshard",
     "optimization_barrier", "reduce_precision", "sharding_constraint", "stop_gradient",
 )  # fmt: skip
-def _identity(step: Step, arrays: Sequence[Compact]) -> Sequence[Compact]:
+def _identity(step: Operation, arrays: Sequence[Compact]) -> Sequence[Compact]:
     return arrays
 
 
 @_moves("broadcast_in_dim")
-def _broadcast(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _broadcast(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     return [placed(arrays[0], step.eqn.params["broadcast_dimensions"], len(step.result_shape))]
 
 
 @_moves("transpose")
-def _transpose(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _transpose(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     return [arrays[0].transpose(step.eqn.params["permutation"])]
 
 
 @_moves("squeeze")
-def _squeeze(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _squeeze(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     return [arrays[0].squeeze(tuple(step.eqn.params["dimensions"]))]
 
 
 @_moves("rev")
-def _reverse(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _reverse(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     return [np.flip(arrays[0], tuple(step.eqn.params["dimensions"]))]
 
 
 @_moves("reshape")
-def _reshape(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _reshape(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     """Takes the axes in blocks that have as many entries before as after.
 
     From (17, 8, 64) to (136, 4, 16), the blocks are (17, 8) -> (136,) and (64,) -> (4, 16). Marks
@@ -118,7 +118,7 @@ def _blocks(old: Sequence[int], new: Sequence[int]) -> list[tuple[range, range]]
 
 
 @_moves("slice")
-def _slice(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _slice(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     [array], params = arrays, step.eqn.params
     strides = params["strides"] or (1,) * array.ndim
     cuts = map(slice, params["start_indices"], params["limit_indices"], strides)
@@ -127,7 +127,7 @@ def _slice(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
 
 
 @_moves("split")
-def _split(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _split(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     [array], axis, sizes = arrays, step.eqn.params["axis"], step.eqn.params["sizes"]
     if array.shape[axis] == 1:
         return [array] * len(sizes)
@@ -135,19 +135,19 @@ def _split(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
 
 
 @_moves("unstack")
-def _unstack(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _unstack(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     axis = step.eqn.params["axis"]
     return list(np.moveaxis(spread(arrays[0], step.shapes[0], [axis]), axis, 0))
 
 
 @_moves("concatenate")
-def _concatenate(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _concatenate(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     axis = step.eqn.params["dimension"]
     return [concatenated(arrays, [shape[axis] for shape in step.shapes], axis)]
 
 
 @_moves("stack")
-def _stack(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _stack(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     axis = step.eqn.params["axis"]
     return [concatenated([np.expand_dims(x, axis) for x in arrays], [1] * len(arrays), axis)]
 
@@ -168,7 +168,7 @@ def concatenated(arrays: Sequence[Compact], lengths: Sequence[int], axis: int) -
 
 
 @_moves("tile")
-def _tile(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _tile(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     [array] = arrays
     pairs = zip(step.eqn.params["reps"], array.shape, strict=True)
     times = [count if length > 1 else 1 for count, length in pairs]
@@ -177,7 +177,7 @@ def _tile(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
 
 
 @_moves("pad")
-def _pad(step: Step, arrays: Sequence[Compact]) -> list[Compact]:
+def _pad(step: Operation, arrays: Sequence[Compact]) -> list[Compact]:
     array, filler = arrays
     are_marks, shape = array.dtype == np.int32, shape_of(step.eqn.invars[0])
     for axis, (low, high, between) in enumerate(step.eqn.params["padding_config"]):

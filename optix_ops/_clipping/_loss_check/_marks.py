@@ -107,7 +107,7 @@ class Entries(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Operation:
     """An equation with what is known of its inputs, in a trace on a batch of `size` rows."""
 
     eqn: core.JaxprEqn
@@ -133,7 +133,7 @@ class Step:
 
 
 # Gives what is known of an equation's results.
-Rule = Callable[[Step], Sequence[Entries]]
+Rule = Callable[[Operation], Sequence[Entries]]
 
 
 def shape_of(atom: core.Var | core.Literal) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from optix_ops._clipping._loss_check._marks import (
     SCALED,
     WEIGHT,
     Entries,
-    Step,
+    Operation,
     Values,
     compact,
     is_float,
@@ -119,7 +119,7 @@ def with_made_up_draws(
     return [result._replace(values=np.floor(low_values + shares * (high_values - low_values)))]
 
 
-def computed(step: Step) -> Values | None:
+def computed(step: Operation) -> Values | None:
     """The numbers in the result of arithmetic, if those of all its inputs are known."""
     name, params, result = step.eqn.primitive.name, step.eqn.params, step.eqn.outvars[0]
     # A known choice keeps what is known of its cases, such as the zeros of `diag(w)`.

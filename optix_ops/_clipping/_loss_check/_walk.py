@@ -17,8 +17,8 @@ from optix_ops._clipping._loss_check._marks import (
     CannotTell,
     Entries,
     History,
+    Operation,
     Site,
-    Step,
     compact,
     joined,
     lost,
@@ -100,7 +100,7 @@ class Walk:
             x._replace(
                 marks=compact(x.marks), values=x.values if x.values is None else compact(x.values)
             )
-            for x in rule(Step(eqn, inputs, self.size))
+            for x in rule(Operation(eqn, inputs, self.size))
         ]
 
     def _choice(self, eqn: core.JaxprEqn, inputs: list[Entries]) -> list[Entries]:

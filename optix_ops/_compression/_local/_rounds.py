@@ -93,7 +93,7 @@ class Standing(NamedTuple):
     parted: jax.Array
 
 
-class Step(NamedTuple):
+class OwnStep(NamedTuple):
     """A worker's own step. The lists have an entry for each leaf, in at least float32.
 
     Attributes:
@@ -114,7 +114,7 @@ class Step(NamedTuple):
 
 
 def meet(
-    rounds: Rounds, outer: optax.GradientTransformation, decay: Scalar, step: Step, old: Standing
+    rounds: Rounds, outer: optax.GradientTransformation, decay: Scalar, step: OwnStep, old: Standing
 ) -> Standing:
     """The round that follows `step`."""
     team, stacks = rounds.workers, rounds.stacks(step.copy, step.dtypes)

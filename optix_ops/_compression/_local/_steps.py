@@ -16,9 +16,9 @@ from jax import lax
 from optix_ops._compression._copies import LocalStepsState, Watch, residual_by_leaf
 from optix_ops._compression._local import _watch
 from optix_ops._compression._local._rounds import (
+    OwnStep,
     Rounds,
     Standing,
-    Step,
     applied,
     as_held,
     change_of,
@@ -101,7 +101,7 @@ def step_worker(
     is_round = count % rounds.every == 0
     residual = residual_by_leaf(state)
     before = Standing(residual, anchor, state.outer_state, reach, watch.parted)
-    step = Step(copy, dtypes, structure, updates, is_taken, sketch)
+    step = OwnStep(copy, dtypes, structure, updates, is_taken, sketch)
     take_part = functools.partial(meet, rounds, outer, decay, step)
     after = take_part(before) if rounds.every == 1 else once_if(is_round, take_part, before)
 

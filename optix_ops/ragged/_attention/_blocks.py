@@ -43,8 +43,8 @@ def attend_in_blocks(
     for_q = _between(q_edges, len(q), layout.queries)
     for_k = _between(k_edges, len(k), layout.keys)
     q, k, v = [
-        _moved(x, *ways).reshape(len(q_lengths), -1, *x.shape[1:])
-        for x, ways in ((q, for_q), (k, for_k), (v, for_k))
+        _moved(x, *gathers).reshape(len(q_lengths), -1, *x.shape[1:])
+        for x, gathers in ((q, for_q), (k, for_k), (v, for_k))
     ]
     # A segment with no key gets one of zeros, whose value is the zeros that it should give.
     q_lengths, k_lengths = jnp.maximum(q_lengths, 1), jnp.maximum(k_lengths, 1)
@@ -55,31 +55,31 @@ def attend_in_blocks(
     return _moved(merge_first_axes(result), *reversed(for_q))
 
 
-class _Way(NamedTuple):
+class _Gather(NamedTuple):
     """For each row of one layout: the row of the other that it is, if it is real."""
 
     source: Array
     is_real: Array
 
 
-def _between(edges: Array, rows: int, length: int) -> tuple[_Way, _Way]:
-    """The way into blocks of that length, end to end, and the way back."""
+def _between(edges: Array, rows: int, length: int) -> tuple[_Gather, _Gather]:
+    """Into blocks of that length, end to end, and back."""
     source = edges[:-1, None] + jnp.arange(length, dtype=np.int32)[None]
     segment = owners(edges, rows)
     place = jnp.arange(rows, dtype=np.int32) - take_rows(edges, segment)
-    back = _Way(segment * length + place, segment < len(edges) - 1)
-    return _Way(source.ravel(), (source < edges[1:, None]).ravel()), back
+    back = _Gather(segment * length + place, segment < len(edges) - 1)
+    return _Gather(source.ravel(), (source < edges[1:, None]).ravel()), back
 
 
 @jax.custom_vjp
-def _moved(x: jax.Array, there: _Way, back: _Way) -> jax.Array:
-    """Its gradient takes the way back. JAX's would be a scatter, which is much slower."""
+def _moved(x: jax.Array, there: _Gather, back: _Gather) -> jax.Array:
+    """Its gradient is the gather `back`. JAX's would be a scatter, which is much slower."""
     return take_rows(x, *there)
 
 
 _moved.defvjp(
     lambda x, there, back: (_moved(x, there, back), (back, there)),
-    lambda ways, cotangent: (_moved(cotangent, *ways), None, None),
+    lambda gathers, cotangent: (_moved(cotangent, *gathers), None, None),
 )
 
 
@@ -105,7 +105,7 @@ def _fused(
     causal: bool,
 ) -> jax.Array:
     # On jax 0.10, `vmap` must map all of cuDNN's operands or none. So each reads a flag that is
-    # always true, and is made from all of them.
+    # algathers true, and is made from all of them.
     operands = q, k, v, q_lengths, k_lengths
     flag = jnp.stack([x.ravel()[0] == 0 for x in operands]).any()
     q, k, v, q_lengths, k_lengths = (jnp.where(flag | ~flag, x, 0) for x in operands)

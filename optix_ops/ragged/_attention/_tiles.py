@@ -76,7 +76,7 @@ def attend_in_tiles(
         result = _in_one_tile(*tiles, ranges)
     else:
         result = _attend(scores_a_step, *vary_with((*tiles, ranges)))
-    result = merge_first_axes(result.swapaxes(1, 2))[:rows]
+    result = where_rows(seen.end > seen.start, merge_first_axes(result.swapaxes(1, 2))[:rows], 0)
 
     sees_spoiled = take_rows(spoiled_keys, seen.end) > take_rows(spoiled_keys, seen.start)
     is_spoiled = sees_spoiled | (~q_is_finite & (seen.end > seen.start))
@@ -162,7 +162,9 @@ def _sweep(
         own_seen, own_first, own_visits = take_rows((seen, first, visits), tiles, tiles < count)
 
         def visit(i: jax.Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-            key_tiles = own_first + i
+            # A spare step must write nothing, not even zero times infinity. Under `vmap` the number
+            # of steps depends on other examples, which no private gradient may show.
+            key_tiles = jnp.where(i < own_visits, own_first + i, key_count)
             is_seen = _meets(own_seen, key_tiles, k_size)
             return step(_Visit(own_queries, take_rows(keys, key_tiles), key_tiles, is_seen), *state)
 

@@ -83,6 +83,14 @@ BY_FILE = {
             "made_up_numbers_reach_no_callback",
         ),
     ],
+    "ragged/_attention/_tiles.py": [
+        (
+            "attention: the steps that another example needs write nothing",
+            "jnp.where(i < own_visits, own_first + i, key_count)",
+            "own_first + i",
+            "under_vmap_a_long_neighbour",
+        )
+    ],
     "_clipping/_rows.py": [
         (
             "the checksum covers the outliers",
