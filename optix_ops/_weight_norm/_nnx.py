@@ -5,7 +5,7 @@ from types import ModuleType
 
 import jax
 
-from optix_ops._trees import PyTree
+from optix_ops._trees import PyTree, nodes_at
 from optix_ops._weight_norm._reparameterize import WeightNormed, is_pair
 
 
@@ -39,24 +39,31 @@ def sharing_state(split: PyTree, merged: PyTree) -> PyTree:
     )
 
 
-def with_pairs_as_states(split: PyTree) -> PyTree:
-    """`split`, whose NNX variables hold each pair as an `nnx.State` of `v` and `g`.
+def as_nnx_keeps_it(params: PyTree, split: PyTree) -> PyTree:
+    """`split`, with the variables that `params` shares shared again, and their pairs as `State`s.
 
-    `nnx.Optimizer` stores its moments by way of `nnx.state`, which turns every container into a
-    `State`. After one step they would not fit a gradient that holds any other.
+    A map over a model makes a copy of a variable for each of its uses. And `nnx.Optimizer` stores
+    its moments by way of `nnx.state`, which turns every container into a `State`: after one step
+    they would not fit a gradient that holds any other.
     """
     nnx = _imported_nnx()
     if nnx is None:
         return split
 
+    def is_variable(node: PyTree) -> bool:
+        return isinstance(node, nnx.Variable)
+
     def as_state(node: PyTree) -> PyTree:
         return nnx.State(node._asdict()) if isinstance(node, WeightNormed) else node
 
-    def variable(node: PyTree) -> PyTree:
-        is_variable = isinstance(node, nnx.Variable)
-        return jax.tree.map(as_state, node, is_leaf=is_pair) if is_variable else node
-
-    return jax.tree.map(variable, split, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    olds, structure = jax.tree.flatten(params, is_variable)
+    news = nodes_at(structure, split)
+    variables: dict[int, PyTree] = {}
+    for old, new in zip(olds, news, strict=True):
+        # A variable is split if any of its uses was chosen.
+        if is_variable(old) and (id(old) not in variables or _holds_a_pair(new)):
+            variables[id(old)] = jax.tree.map(as_state, new, is_leaf=is_pair)
+    return jax.tree.unflatten(structure, list(map(variables.get, map(id, olds), news)))
 
 
 def _holds_a_pair(tree: PyTree) -> bool:

@@ -75,7 +75,7 @@ def split_weight_norm(
         _split_leaf(path, leaf, axes_of(path)) if chosen else leaf
         for (path, leaf), chosen in zip(leaves, flags, strict=True)
     ]
-    return _nnx.with_pairs_as_states(jax.tree.unflatten(treedef, new_leaves))
+    return _nnx.as_nnx_keeps_it(params, jax.tree.unflatten(treedef, new_leaves))
 
 
 def merge_weight_norm(split: PyTree) -> PyTree:

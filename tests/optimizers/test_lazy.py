@@ -116,6 +116,24 @@ def test_a_frameworks_embedding_trains_as_with_the_dense_optimizer(framework):
     chex.assert_trees_all_close(got, wanted, rtol=1e-5, atol=1e-6)
 
 
+def test_an_nnx_model_trains_through_its_optimizer():
+    nnx = import_nnx()
+
+    def loss(model, ids):
+        return jnp.cos(model(ids)).sum()
+
+    def table_after(tx, grad):
+        model = nnx.Embed(12, 3, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        step = nnx.jit(lambda model, optimizer, ids: optimizer.update(model, grad(model, ids)))
+        for ids in BATCHES:
+            step(model, optimizer, ids)
+        return model.embedding[...]
+
+    wanted = table_after(ox.decayed_adagrad(0.1), nnx.grad(loss))
+    np.testing.assert_allclose(table_after(LAZY, ox.sparse_grad(loss)), wanted, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     "decays", [[0.8] * 9, [0.0] * 9, [0.5, 0.5, 0.5, 0.9, 0.9, 0.9, 0.2, 0.3, 0.3]]
 )

@@ -219,14 +219,16 @@ def test_an_nnx_model_trains_in_place_and_is_restored_and_exported(in_place, tmp
     assert_as_expected(nnx_state, *nnx.state(exported, nnx.Param, ...), exported(X))
 
 
-def test_nnx_keeps_moments_for_half_of_a_pair():
+def test_nnx_trains_half_of_a_pair():
     nnx = import_nnx()
     model = ox.split_weight_norm(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
     v, g = model.kernel.get_value().v, model.kernel.get_value().g
     labels = functools.partial(
         jax.tree.map_with_path, lambda path, _: jax.tree_util.keystr(path[-1:], simple=True) == "g"
     )
-    tx = optax.partition({True: ADAM, False: optax.set_to_zero()}, labels)
+    tx = optax.chain(
+        ADAM, optax.partition({True: optax.identity(), False: optax.set_to_zero()}, labels)
+    )
     optimizer, step = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.jit(nnx_step)
     for _ in range(2):
         step(model, optimizer)
@@ -234,11 +236,15 @@ def test_nnx_keeps_moments_for_half_of_a_pair():
     np.testing.assert_allclose(abs(model.kernel.get_value().g - g), 2 * RATE, rtol=0.1)
 
 
-def test_a_layer_that_is_shared_stays_shared_when_split_in_place():
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_layer_that_is_shared_stays_shared(in_place):
     nnx = import_nnx()
     layer = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0))
     model, w = nnx.Sequential(layer, layer), reference.double(layer.kernel[...])
-    nnx.update(model, ox.split_weight_norm(nnx.state(model, nnx.Param)))
+    if in_place:
+        nnx.update(model, ox.split_weight_norm(nnx.state(model, nnx.Param)))
+    else:
+        model = ox.split_weight_norm(model)
     grads = nnx.jit(nnx.grad(lambda model: ox.merge_weight_norm(model)(X).sum()))(model)
     d = np.ones((8, 3))
     wanted = reference.gradients(w, reference.norm(w, (1, 3)), X.T @ d @ w.T + (X @ w).T @ d)
