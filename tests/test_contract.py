@@ -266,6 +266,10 @@ def test_masked_partition_and_none_leaves_all_leave_a_leaf_out(row):
     }
     alone = updates_of(tx, [{"w": g["w"]} for g in grads], {"w": PARAMS["w"]})
     for name, outer in wrapped.items():
+        if "workers" in row.options:  # The leaf that is left out would keep its worker axis.
+            with pytest.raises(ValueError, match="sends 'b' through no exchange"):
+                updates_of(outer, grads)
+            continue
         for actual, expected, grad in zip(updates_of(outer, grads), alone, grads, strict=True):
             chex.assert_trees_all_close(
                 actual, expected | {"b": grad["b"]}, rtol=1e-5, custom_message=name

@@ -82,7 +82,8 @@ def _rows_that_work(call: Call, size: int) -> int | None:
         return None
     if size < _stacks.SMALLEST and works(_stacks.SMALLEST):  # It needs more rows, as for a window.
         return _stacks.SMALLEST
-    halves = (size >> halvings for halvings in range(1, size.bit_length()))
+    # Not down to one row. A loss that works on no more mixes its rows, and has no table that ends.
+    halves = (size >> halvings for halvings in range(1, size.bit_length() - 1))
     if (low := next(filter(works, halves), None)) is None:
         return None
     high = 2 * low

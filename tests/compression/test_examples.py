@@ -23,6 +23,7 @@ def test_compression_learns_the_digits_with_fewer_bytes(tmp_path, monkeypatch, c
 
 
 @pytest.mark.skipif(not host_name_is_loopback(), reason="Gloo would listen beyond loopback.")
+@pytest.mark.processes
 def test_the_example_starts_its_own_workers():
     script = ROOT / "examples" / "compress_workers.py"
     output = subprocess.check_output(
@@ -36,6 +37,7 @@ def test_the_example_starts_its_own_workers():
 
 
 @pytest.mark.skipif(not host_name_is_loopback(), reason="Gloo would listen beyond loopback.")
+@pytest.mark.processes
 def test_the_language_model_learns_in_two_processes_with_fewer_bytes(tmp_path):
     script, chart = ROOT / "examples" / "compress_language.py", tmp_path / "chart.png"
     arguments = ["--steps=150", "--seeds=1", f"--plot={chart}", "--methods", "dense", "local_steps"]

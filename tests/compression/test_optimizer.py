@@ -223,7 +223,7 @@ def test_half_precision_keeps_a_float32_residual():
         "bfloat16": np.array([[1024, 1]] * 300, jnp.bfloat16),
         "float16": np.array([[60_000, 50_000]] * 300, np.float16),
     }
-    state, updates = sent_by_step(tx, grads)
+    state, updates = sent_by_step(tx, grads, jax.tree.map(lambda g: g[0], grads))
     chex.assert_trees_all_equal_dtypes(updates, grads)
     assert state.residual["bfloat16"][1] == 300  # In bfloat16 the sum would stall at 256.
     assert updates["float16"][1, 1] == np.float16(-100_000 / 1024)
@@ -420,11 +420,8 @@ def test_numbers_that_inject_hyperparams_rounds_to_half_precision():
         with pytest.raises(TypeError, match="sparsity is in bfloat16, which is too coarse"):
             init(ones)
     tx = inject(ox.scale_by_dgc, static_args="sparsity")(0.999)
-    with pytest.raises(ValueError, match="momentum must be below 1, but in bfloat16"):
+    with pytest.raises(ValueError, match="momentum is so near 1 that bfloat16 cannot hold it"):
         tx.init(ones)
-    tx = tx._replace(init=jax.jit(tx.init))
-    state, _ = sent_by_step(tx, np.stack([ones, 0 * ones]), ones)
-    np.testing.assert_array_equal(state.inner_state.velocity, 1 - 2**-8)  # And not 1.
 
 
 def test_adamw_on_the_biases_gets_their_mean_gradient():

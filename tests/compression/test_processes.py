@@ -19,7 +19,7 @@ from tests.compression.reference import (
 )
 from tests.processes import run_processes
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.processes]
 
 SHAPES = jax.eval_shape(lambda p: (p, ox.dgc_momentum(0.1, workers=2).init(p)), script.PARAMS)
 

@@ -296,6 +296,7 @@ while True:
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_processes_that_fork_one_run_and_are_killed_have_all_their_batches_counted(path):
     def start():
         command, pipe = [sys.executable, "-c", WORKER, path], subprocess.PIPE

@@ -42,6 +42,7 @@ except (ValueError, jax.errors.JaxRuntimeError) as error:
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_a_second_process_does_not_compile_the_step_and_still_refuses(tmp_path):
     command = [sys.executable, "-c", SCRIPT, tmp_path]
     outputs = [subprocess.check_output(command, env=worker_environment()) for _ in range(2)]

@@ -88,9 +88,10 @@ WRONG = {
     "last row": (lambda p, xs: scores(p, xs)[-1], FLOATS),
     "len": (lambda p, xs: pool(xs, "sum")[0] @ p["w"] / len(xs.values), FLOATS),
     "mean after map": (lambda p, xs: xs.map(lambda x: p["table"][x]).values.mean(), TOKENS),
-    "mean in map": (
+    "mean in a new Ragged": (
         lambda p, xs: pool(
-            xs.map(lambda x: (x - x.mean(0, keepdims=True)) @ p["w"]), "first"
+            ox.ragged.Ragged((xs.values - xs.values.mean(0, keepdims=True)) @ p["w"], xs.lengths),
+            "first",
         ).sum(),
         FLOATS,
     ),
@@ -173,6 +174,14 @@ def test_a_loss_that_counts_the_padding_is_refused(name):
 def test_a_loss_that_leaves_the_padding_out_passes(name):
     loss, data = RIGHT[name]
     assert trace(loss, load(data))["w"].value.shape == (3,)
+
+
+def test_a_map_that_mixes_rows_is_refused_for_that_and_not_for_its_length():
+    def loss(p, xs):
+        return pool(xs.map(lambda x: (x - x.mean(0, keepdims=True)) @ p["w"]), "first").sum()
+
+    with pytest.raises(ValueError, match=r"^Ragged\.map: f mixes its rows"):
+        trace(loss, load(FLOATS))
 
 
 def test_the_mean_of_a_document_is_right_or_refused():

@@ -180,6 +180,7 @@ def test_the_whole_step_under_shard_map_and_pmap():
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_two_processes_each_read_their_own_rows(tmp_path):
     run_processes(checked.__file__, 2, tmp_path)
     first, second = (dict(np.load(tmp_path / f"{rank}.npz")) for rank in range(2))
@@ -233,6 +234,7 @@ def test_kinds_of_data_through_a_pickled_loader(data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
+@pytest.mark.processes
 def test_through_grain_with_workers():
     import grain
     from absl import flags

@@ -77,6 +77,7 @@ def test_inside_shard_map_the_sums_are_added_before_the_noise():
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_two_processes_share_the_secrets_of_the_first(tmp_path):
     run_processes(training.__file__, 2, tmp_path)
     first, second = (dict(np.load(tmp_path / f"{rank}.npz")) for rank in range(2))

@@ -66,7 +66,8 @@ def with_tuples(tree):
 
 def test_every_stored_file_is_tested():
     train_states = {f"train_state_of_format_{version}" for version in (1, 2)}
-    assert {path.stem for path in FOLDER.glob("*.msgpack")} == {*CASES, *OLD, *train_states}
+    tested = {*CASES, *OLD, *train_states, "local_steps"}
+    assert {path.stem for path in FOLDER.glob("*.msgpack")} == tested
 
 
 @pytest.mark.sweep
