@@ -78,11 +78,18 @@ def kind_of_call(eqn: core.JaxprEqn) -> CallKind | None:
     return None if has_hijax_type else CallKind.OTHER
 
 
+def open_body(primitive: str, params: Mapping[str, Any]) -> core.ClosedJaxpr | None:
+    """The body of a call in the first spelling, and `None` for any other operation."""
+    if primitive not in _PRIMITIVES:
+        return None
+    program = params[_PRIMITIVES[primitive][1]]
+    return program if isinstance(program, core.ClosedJaxpr) else core.ClosedJaxpr(program, ())
+
+
 def body(call: core.JaxprEqn) -> core.ClosedJaxpr:
     """The program that a call runs, with the call's inputs and outputs."""
-    if call.primitive.name in _PRIMITIVES:
-        program = call.params[_PRIMITIVES[call.primitive.name][1]]
-        return program if isinstance(program, core.ClosedJaxpr) else core.ClosedJaxpr(program, ())
+    if program := open_body(call.primitive.name, call.params):
+        return program
 
     def expand(*inputs: jax.Array) -> Sequence[jax.Array]:
         return call.primitive.to_lojax(*inputs, **call.params)

@@ -27,6 +27,21 @@ def sorted_by_expert(x):
     return (x[order] @ W)[jnp.argsort(order)]
 
 
+@jax.custom_jvp
+def centred(x):
+    return x - x.mean(0)[None]
+
+
+centred.defjvp(lambda values, tangents: (centred(*values), centred(*tangents)))
+
+
+@jax.custom_vjp
+def with_centred_gradient(x):
+    return x
+
+
+with_centred_gradient.defvjp(lambda x: (x, None), lambda _, g: (centred(g),))
+
 MIXING = {
     "convolution": linen(nn.Conv(4, (3,))),
     "attention": linen(nn.MultiHeadAttention(2)),
@@ -34,6 +49,8 @@ MIXING = {
     "Equinox's convolution": lambda x: eqx.nn.Conv1d(8, 8, 3, padding=1, key=KEY)(x.T).T,
     "JAX's attention": lambda x: jax.nn.dot_product_attention(*[x[:, None]] * 3),
     "softmax": lambda x: jax.nn.softmax(x, axis=0),
+    "custom derivative": centred,
+    "custom derivative in jit": jax.jit(centred),
     "pooling": lambda x: nn.max_pool(x, (2,), padding="SAME"),
     "cumsum": lambda x: jax.checkpoint(lambda x: x.cumsum(0))(x),
     "roll": lambda x: x + jnp.roll(x, 1, 0),
@@ -58,6 +75,8 @@ ROW_BY_ROW = {
     "rotary": lambda x: jnp.stack([x[:, ::2], -x[:, 1::2]], -1).reshape(8, 8) + x.cumsum(1),
     "lax.map": lambda x: jax.lax.map(jnp.sin, x, batch_size=3),
     "layers in a scan": lambda x: jax.lax.scan(lambda x, w: (x @ w, None), x, np.stack([W, W]))[0],
+    "custom derivatives": lambda x: with_centred_gradient(jax.nn.softmax(centred(x.T).T)),
+    "solve": lambda x: jnp.linalg.solve(W, x.T).T + jax.nn.logsumexp(x, 1, keepdims=True),
     "experts": sorted_by_expert,
     "a check of all rows": lambda x: eqx.error_if(x, jnp.isnan(x).any(), "NaN"),
     "a statistic that is not used": lambda x: (x.mean(0), x)[1],

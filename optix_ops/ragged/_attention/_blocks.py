@@ -105,7 +105,7 @@ def _fused(
     causal: bool,
 ) -> jax.Array:
     # On jax 0.10, `vmap` must map all of cuDNN's operands or none. So each reads a flag that is
-    # algathers true, and is made from all of them.
+    # always true, and is made from all of them.
     operands = q, k, v, q_lengths, k_lengths
     flag = jnp.stack([x.ravel()[0] == 0 for x in operands]).any()
     q, k, v, q_lengths, k_lengths = (jnp.where(flag | ~flag, x, 0) for x in operands)

@@ -69,8 +69,8 @@ def follow(
     outputs: Sequence[Type],
 ) -> list[Mark]:
     """The marks of an operation's results, from those of its operands."""
-    if name in ("jit", "remat2"):
-        return _through_program(params["jaxpr"], marks)
+    if body := _jaxpr.open_body(name, params):
+        return _through_program(body.jaxpr, marks)
     if name == "scan":
         return _through_scan(params["jaxpr"].jaxpr, marks, inputs, outputs)
     if name == "optimization_barrier":
@@ -111,8 +111,7 @@ def _joint(name: str, marks: Sequence[Mark]) -> Mark:
     return Mixed(name) if len(known) > 1 else next(iter(known), None)
 
 
-def _through_program(program: core.Jaxpr | core.ClosedJaxpr, marks: Sequence[Mark]) -> list[Mark]:
-    jaxpr = program.jaxpr if isinstance(program, core.ClosedJaxpr) else program
+def _through_program(jaxpr: core.Jaxpr, marks: Sequence[Mark]) -> list[Mark]:
     known = dict(zip(jaxpr.invars, marks, strict=True))
 
     def read(atoms: Sequence[_jaxpr.Atom]) -> list[Mark]:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
-from jax.extend import core
+from jax.extend import core, linear_util
 
 from optix_ops._checks import is_compiling
 from optix_ops._trees import PyTree
@@ -24,19 +24,40 @@ _IS_WATCHED = jax.make_user_context(False)
 
 def call_on_rows(f: Callable[[PyTree], PyTree], rows: PyTree) -> tuple[PyTree, str | None]:
     """`f(rows)`, and the operation in which it mixes them, if it is seen to."""
-    with core.take_current_trace() as current:
-        watch = _Watch(current)
     leaves = jax.tree.leaves(rows)
-    if len(leaves[0]) > 1:
-        watch.note(leaves, [Along(0)] * len(leaves))
-    with _IS_WATCHED(not is_compiling()), core.set_current_trace(watch):
-        result = f(rows)
-    for mark in watch.marks_of(jax.tree.leaves(result)):
+    marks = [Along(0) if len(leaves[0]) > 1 else None] * len(leaves)
+    result, result_marks = _call_watched(lambda: f(rows), leaves, marks)
+    for mark in result_marks:
         if isinstance(mark, Mixed):
             return result, mark.operation
         if mark not in (None, Along(0)):
             return result, "moving them to other places"
     return result, None
+
+
+def _call_watched(
+    call: Callable[[], PyTree], inputs: Sequence[jax.Array], marks: Sequence[Mark]
+) -> tuple[PyTree, list[Mark]]:
+    """The result, and the marks of its leaves."""
+    with core.take_current_trace() as current:
+        watch = _Watch(current)
+    watch.note(inputs, marks)
+    with _IS_WATCHED(not is_compiling()), core.set_current_trace(watch):
+        result = call()
+    return result, watch.marks_of(jax.tree.leaves(result))
+
+
+def _reporting(
+    function: linear_util.WrappedFun, marks: Sequence[Mark], reports: list[list[Mark]]
+) -> linear_util.WrappedFun:
+    """`function`, which adds its results' marks to `reports`. `marks` are of its first inputs."""
+
+    def call(f: Callable[..., PyTree], *inputs: jax.Array) -> PyTree:
+        results, found = _call_watched(lambda: f(*inputs), inputs[: len(marks)], marks)
+        reports.append(found)
+        return results
+
+    return linear_util.transformation2(call)(function)
 
 
 class _Watch(jax.core.Trace):
@@ -69,15 +90,29 @@ class _Watch(jax.core.Trace):
         return results
 
     def process_custom_jvp_call(self, *args: PyTree, **options: PyTree) -> _Results:
-        return self._unseen(args[-1], self.parent.process_custom_jvp_call(*args, **options))
+        """The parent calls the function or its rule, whose inputs and results have values first."""
+        primitive, function, rule, inputs = args
+        reports: list[list[Mark]] = []
+        function, rule = (_reporting(f, self.marks_of(inputs), reports) for f in (function, rule))
+        results = self.parent.process_custom_jvp_call(primitive, function, rule, inputs, **options)
+        return self._as_reported(inputs, results, reports)
 
     def process_custom_vjp_call(self, *args: PyTree, **options: PyTree) -> _Results:
-        return self._unseen(args[-1], self.parent.process_custom_vjp_call(*args, **options))
+        primitive, function, forward, backward, inputs = args
+        reports: list[list[Mark]] = []
+        function = _reporting(function, self.marks_of(inputs), reports)
+        results = self.parent.process_custom_vjp_call(
+            primitive, function, forward, backward, inputs, **options
+        )
+        return self._as_reported(inputs, results, reports)
 
-    def _unseen(self, args: Sequence[jax.Array], results: Sequence[jax.Array]) -> _Results:
-        """A function with its own derivative is no program yet, so there is no looking inside."""
-        types = [list(map(jax.typeof, x)) for x in (args, results)]
-        self.note(results, through_unseen(self.marks_of(args), *types))
+    def _as_reported(
+        self, inputs: Sequence[jax.Array], results: Sequence[jax.Array], reports: list[list[Mark]]
+    ) -> _Results:
+        """There is no report if a gradient called the forward rule of a `custom_vjp` instead."""
+        types = [list(map(jax.typeof, x)) for x in (inputs, results)]
+        marks = reports[0] if reports else through_unseen(self.marks_of(inputs), *types)
+        self.note(results, marks[: len(results)])
         return results
 
     def stage_value(self, value: jax.Array) -> jax.Array:
