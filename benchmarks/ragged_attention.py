@@ -28,11 +28,12 @@ def compare(
         ox.ragged.pack([rng.standard_normal((n, *row), np.float32) for n in lengths]) for _ in "qkv"
     ]
     arguments = {
-        ragged_loss: ([x.values for x in xs], jax.device_put(xs[0].lengths)),
-        padded_loss: ([ox.ragged.to_padded(x)[0] for x in xs], jax.device_put(lengths)),
+        ragged_loss: ([x.values for x in xs], xs[0].lengths),
+        padded_loss: ([ox.ragged.to_padded(x)[0] for x in xs], lengths),
     }
     calls, megabytes = {}, []
-    for loss, args in arguments.items():
+    for loss, on_host in arguments.items():
+        args = jax.device_put(on_host)
         compiled = jax.jit(jax.grad(functools.partial(loss, causal=causal))).lower(*args).compile()
         calls[loss.__name__] = functools.partial(compiled, *args)
         megabytes.append(compiled.memory_analysis().temp_size_in_bytes / 1e6)
