@@ -16,7 +16,7 @@ from optix_ops._checks import check_integer, leaf_name
 from optix_ops._trees import PyTree
 
 # What one worker runs: (what it alone has, what all have) -> the same two kinds of result.
-Program = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+WorkerTask = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 # One entry of a PartitionSpec: the mesh axes that one axis of an array is divided over.
 AxisSpec = str | tuple[str, ...] | None
 
@@ -101,7 +101,7 @@ class Workers:
         return jax.sharding.reshard(batch, NamedSharding(self.mesh, spec))
 
     def map(
-        self, program: Program, divided: PyTree, shared: PyTree, *, keep_other_axes: bool = True
+        self, program: WorkerTask, divided: PyTree, shared: PyTree, *, keep_other_axes: bool = True
     ) -> tuple[PyTree, PyTree]:
         """Calls `own, common = program(part, shared)` on each worker.
 
@@ -128,7 +128,7 @@ class Workers:
         return self._on_mesh(program, self.mesh, [self.axis_name])(divided, shared)
 
     def _map_with_explicit_shards(
-        self, program: Program, divided: PyTree, shared: PyTree
+        self, program: WorkerTask, divided: PyTree, shared: PyTree
     ) -> tuple[PyTree, PyTree]:
         """At its border, `shard_map` gathers arrays over the explicit axes that it is not given.
 
@@ -156,7 +156,7 @@ class Workers:
             out_sharding=jax.tree.unflatten(jax.tree.structure(results), shardings),
         )(divided, shared)
 
-    def _on_mesh(self, program: Program, mesh: Mesh, manual_axes: Sequence[str]) -> Program:
+    def _on_mesh(self, program: WorkerTask, mesh: Mesh, manual_axes: Sequence[str]) -> WorkerTask:
         def stacking(part: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
             own, common = program(part, shared)
             return jax.tree.map(lambda x: lax.expand_dims(jnp.asarray(x), [0]), own), common
@@ -173,7 +173,9 @@ class Workers:
             check_vma=False,
         )
 
-    def map_stacked(self, program: Program, own: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
+    def map_stacked(
+        self, program: WorkerTask, own: PyTree, shared: PyTree
+    ) -> tuple[PyTree, PyTree]:
         """`map`, where each worker has one row of `own`, and sees it without the worker axis."""
         if self.mesh is None:  # Simulated workers share one device, so they hold whole arrays.
             own, shared = jax.tree.map(_unshard, (own, shared))

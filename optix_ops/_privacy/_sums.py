@@ -25,7 +25,7 @@ Shapes = Mapping[jax.tree_util.KeyPath, tuple[int, ...]]
 Leaves = Sequence[tuple[jax.tree_util.KeyPath, PyTree]]
 
 
-class Sums(NamedTuple):
+class BoundedSums(NamedTuple):
     """A clipped gradient, ready for its noise.
 
     Attributes:
@@ -71,7 +71,9 @@ def shapes_of(params: PyTree) -> Shapes:
     return {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
 
 
-def from_clipped(leaves: Leaves, bounds: Bounds, shapes: Shapes, mask: ArrayLike | None) -> Sums:
+def from_clipped(
+    leaves: Leaves, bounds: Bounds, shapes: Shapes, mask: ArrayLike | None
+) -> BoundedSums:
     """From the result of `clipped_grad`."""
     function = bounds.function
     if mask is not None:
@@ -99,7 +101,7 @@ def from_clipped(leaves: Leaves, bounds: Bounds, shapes: Shapes, mask: ArrayLike
         )
     values = [widen(leaf.value) for _, leaf in leaves]
     dtypes = [leaf.value.dtype if leaf.dtype is None else leaf.dtype for _, leaf in leaves]
-    return Sums(values, dtypes, jnp.maximum(limit, bound))
+    return BoundedSums(values, dtypes, jnp.maximum(limit, bound))
 
 
 def _joint_bound(leaves: Sequence[Clipped]) -> float:
@@ -122,7 +124,7 @@ def from_examples(
     bounds: Bounds,
     shapes: Shapes,
     mask: ArrayLike | None,
-) -> Sums:
+) -> BoundedSums:
     """From gradients with a leading axis of examples."""
     for path, leaf in jax.tree.leaves_with_path(gradients):
         _check_per_example(
@@ -132,10 +134,10 @@ def from_examples(
     mask = parse_mask(bounds.function, mask, size)
     leaves = [Gradients.stacked(jnp.asarray(leaf)) for leaf in jax.tree.leaves(gradients)]
     _, values = clipped_sums(leaves, bounds.values, bounds.group_sizes(gradients), mask)
-    return Sums(values, [leaf.dtype for leaf in leaves], bounds.total)
+    return BoundedSums(values, [leaf.dtype for leaf in leaves], bounds.total)
 
 
-def check_summed_over_shards(function: str, sums: Sums) -> None:
+def check_summed_over_shards(function: str, sums: BoundedSums) -> None:
     if axes := varying_axes(sums.values):
         raise ValueError(
             f"{function}: the gradients differ along the shard_map axes {sorted(axes)}, and every "

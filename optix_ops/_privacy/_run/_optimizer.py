@@ -43,12 +43,12 @@ class _Evidence(NamedTuple):
 class _Gradient(NamedTuple):
     """The sums, with their leaves' names; and with `wrt=`, their `bound_share` and their places."""
 
-    sums: _sums.Sums
+    sums: _sums.BoundedSums
     names: list[str]
     bound_share: float
     layout: Layout | None
 
-    def of_all_held(self) -> tuple[_sums.Sums, list[str]]:
+    def of_all_held(self) -> tuple[_sums.BoundedSums, list[str]]:
         """The sums and names, with zeros for the leaves that are held and not trained."""
         assert self.layout is not None
         leaves = jax.tree.leaves_with_path(self.layout.spread(self.sums.values))
@@ -194,7 +194,7 @@ class CheckedOptimizer:
 
     def _bounded(
         self, leaves: _sums.Leaves, state: CheckedState, params: PyTree, mask: PyTree
-    ) -> _sums.Sums:
+    ) -> _sums.BoundedSums:
         """The gradient with its bound. An adaptive one is the state's, as the check makes sure."""
         if self.extras.quantile:
             leaves = [(path, dataclasses.replace(x, bound=self.bounds.total)) for path, x in leaves]
