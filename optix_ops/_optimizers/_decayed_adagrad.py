@@ -125,9 +125,13 @@ def _divide_by_root(
         params: optax.Params | None = None,
     ) -> tuple[optax.Updates, ScaleByDecayedAdagradState]:
         del params
-        updates, moment = jax.tree.map(_squarable, updates), jax.tree.map(_finite, state.moment)
-        moment = optax.tree.update_moment_per_elem_norm(updates, moment, decay, 2)
-        return jax.tree.map(divide, updates, moment), ScaleByDecayedAdagradState(moment)
+        # The sign leaves the square as it is. Without it XLA would share one cut gradient between
+        # the moment and the step, and write it out in a pass of its own.
+        to_square = jax.tree.map(lambda g: _squarable(-g), updates)
+        moment = jax.tree.map(_finite, state.moment)
+        moment = optax.tree.update_moment_per_elem_norm(to_square, moment, decay, 2)
+        steps = jax.tree.map(divide, jax.tree.map(_squarable, updates), moment)
+        return steps, ScaleByDecayedAdagradState(moment)
 
     return optax.GradientTransformation(init, update)
 
