@@ -64,6 +64,11 @@ _HIJAX_CLASSES = {
 }
 
 
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    """A value that is no array, such as a token, has the shape of a number."""
+    return getattr(atom.aval, "shape", ())
+
+
 def kind_of_call(eqn: core.JaxprEqn) -> CallKind | None:
     """The kind of call that `eqn` is, if it is one. Loops and branches are not."""
     if eqn.primitive.name in _PRIMITIVES:
@@ -84,6 +89,11 @@ def open_body(primitive: str, params: Mapping[str, Any]) -> core.ClosedJaxpr | N
         return None
     program = params[_PRIMITIVES[primitive][1]]
     return program if isinstance(program, core.ClosedJaxpr) else core.ClosedJaxpr(program, ())
+
+
+def holds_program(primitive: str, params: Mapping[str, Any]) -> bool:
+    """Whether an operation is a call in either spelling, a loop, a choice or the like."""
+    return primitive == "call_hi_primitive" or any(core.jaxprs_in_params(params))
 
 
 def body(call: core.JaxprEqn) -> core.ClosedJaxpr:
@@ -158,16 +168,15 @@ def loop_parts(
     else:
         # JAX versions spell the counts differently, but only sliced operands lose an axis.
         program, start = loop.params["jaxpr"], 0
-        whole = _count_unsliced(loop.invars, program.jaxpr.invars)
-        carried = _count_unsliced(loop.outvars, program.jaxpr.outvars)
+        whole = count_unsliced(map(shape_of, loop.invars), program.jaxpr.invars)
+        carried = count_unsliced(map(shape_of, loop.outvars), program.jaxpr.outvars)
     fixed, each = whole - carried, list(operands)
     return program, each[start:fixed], each[fixed:whole], each[whole:]
 
 
-def _count_unsliced(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+def count_unsliced(outer: Iterable[tuple[int, ...]], inner: Sequence[Atom]) -> int:
     """How many of a scan's operands have the same shape outside the body as inside."""
-    shapes = ([getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (outer, inner))
-    return sum(outside == inside for outside, inside in zip(*shapes, strict=True))
+    return sum(shape == shape_of(atom) for shape, atom in zip(outer, inner, strict=True))
 
 
 def can_rebuild(eqn: core.JaxprEqn) -> bool:

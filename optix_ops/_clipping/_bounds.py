@@ -16,7 +16,7 @@ from optix_ops._checks import check_number, is_traced, leaf_name
 from optix_ops._dtypes import widen
 from optix_ops._hyperparams import Scalar
 from optix_ops._per_example import Gradients, weighted_sums
-from optix_ops._trees import PyTree, is_weight
+from optix_ops._trees import PyTree, is_weight, nodes_at
 
 T = TypeVar("T")
 # The constant of Bu et al., "Automatic Clipping" (NeurIPS 2023).
@@ -75,7 +75,7 @@ class Bounds:
     def group_sizes(self, tree: PyTree) -> list[int]:
         """How many leaves of `tree` fall under each bound."""
         try:
-            return [len(jax.tree.leaves(part)) for part in self.structure.flatten_up_to(tree)]
+            return [len(jax.tree.leaves(part)) for part in nodes_at(self.structure, tree)]
         except ValueError as error:
             raise ValueError(
                 f"{self.function}: clip_norm must be a number, or a tree of numbers that is a "

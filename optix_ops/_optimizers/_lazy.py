@@ -16,11 +16,11 @@ import numpy as np
 import optax
 
 from optix_ops._checks import leaf_name
-from optix_ops._clipped import Clipped
 from optix_ops._dtypes import wide_dtype
 from optix_ops._hyperparams import Scalar
 from optix_ops._loops import once_if
 from optix_ops._optimizers._rows import Rows, for_table, on_table
+from optix_ops._optimizers._widened import is_gradient
 from optix_ops._trees import PyTree
 
 
@@ -83,7 +83,7 @@ def lazily(
             return jax.tree.map(of_leaf, touched, *trees, is_leaf=lambda x: isinstance(x, _Touched))
 
         touch = functools.partial(_touch, function)
-        touched = jax.tree.map_with_path(touch, updates, stored[0], is_leaf=_is_gradient)
+        touched = jax.tree.map_with_path(touch, updates, stored[0], is_leaf=is_gradient)
         moments = each(functools.partial(_Touched.moment, state=state), *stored)
         steps, inner = dense.update(
             each(lambda x: x.grad), _with_moment(state.inner_state, moments), params
@@ -130,10 +130,6 @@ class _Touched:
         if self.places is None:
             return steps
         return Rows(jnp.minimum(self.places, len(table) - 1), steps)
-
-
-def _is_gradient(node: object) -> bool:
-    return node is None or isinstance(node, Rows | Clipped)
 
 
 def _touch(function: str, path: jax.tree_util.KeyPath, grad: PyTree, moment: PyTree) -> _Touched:

@@ -150,13 +150,12 @@ def _writes(atom: _jaxpr.Atom, makers: _Makers) -> list[core.JaxprEqn] | None:
     return writes
 
 
-def _shape(atom: _jaxpr.Atom) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
-
-
 def _window(scatter: core.JaxprEqn) -> tuple[int, ...]:
     """The shape of the part of the table that one index writes."""
-    numbers, (table, _, updates) = scatter.params["dimension_numbers"], map(_shape, scatter.invars)
+    numbers, (table, _, updates) = (
+        scatter.params["dimension_numbers"],
+        map(_jaxpr.shape_of, scatter.invars),
+    )
     sizes = iter(updates[axis] for axis in numbers.update_window_dims)
     return tuple(1 if i in numbers.inserted_window_dims else next(sizes) for i in range(len(table)))
 
@@ -165,11 +164,11 @@ def _scatters_rows(eqn: core.JaxprEqn) -> bool:
     numbers = eqn.params["dimension_numbers"]
     if numbers.operand_batching_dims or 0 not in numbers.scatter_dims_to_operand_dims:
         return False
-    return _window(eqn)[1:] == _shape(eqn.invars[0])[1:]
+    return _window(eqn)[1:] == _jaxpr.shape_of(eqn.invars[0])[1:]
 
 
 def _slices_rows(eqn: core.JaxprEqn, makers: _Makers) -> bool:
-    table, rows = map(_shape, eqn.invars[:2])
+    table, rows = map(_jaxpr.shape_of, eqn.invars[:2])
     return bool(table) and table[1:] == rows[1:] and _writes(eqn.invars[0], makers) == []
 
 

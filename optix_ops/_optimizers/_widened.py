@@ -44,7 +44,7 @@ def widened(
     ) -> tuple[optax.Updates, optax.OptState]:
         del extra_args
         grads = jax.tree.map_with_path(
-            widen_gradient, updates, accumulators(state), is_leaf=_is_gradient
+            widen_gradient, updates, accumulators(state), is_leaf=is_gradient
         )
         # Equinox passes the whole model, with functions where the gradients have None.
         wide_params = (
@@ -58,7 +58,7 @@ def widened(
 
 
 def _for_each(function: Callable[..., PyTree], grads: optax.Updates, *others: PyTree) -> PyTree:
-    return jax.tree.map(function, grads, *others, is_leaf=_is_gradient)
+    return jax.tree.map(function, grads, *others, is_leaf=is_gradient)
 
 
 def _wide_parameter(grad: jax.Array | None, zeros: PyTree, param: PyTree) -> PyTree:
@@ -69,7 +69,7 @@ def _rounded(grad: jax.Array | None, step: PyTree, param: PyTree = None) -> jax.
     return None if grad is None else step.astype(update_dtype(grad, param))
 
 
-def _is_gradient(node: object) -> bool:
+def is_gradient(node: object) -> bool:
     """Whether `node` stands in one gradient's place, though JAX would look into it."""
     return node is None or isinstance(node, Clipped | Rows)
 

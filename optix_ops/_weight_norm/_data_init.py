@@ -20,7 +20,7 @@ from optix_ops import _jaxpr
 from optix_ops._checks import check_function, is_traced, leaf_name
 from optix_ops._dtypes import widen
 from optix_ops._trees import PyTree, is_array
-from optix_ops._weight_norm._layers import Bias, LayerFinder, LinearMap, shape_of
+from optix_ops._weight_norm._layers import Bias, LayerFinder, LinearMap
 from optix_ops._weight_norm._reparameterize import (
     WeightNormed,
     as_pair,
@@ -173,7 +173,7 @@ def _find_layers(
                 "inputs. Split it with its output features as feature_axes (mostly -1 in Flax "
                 "and Haiku, 0 in Equinox), or leave it out with where."
             )
-        if product and 0 in shape_of(product.route.end.outvars[0]):
+        if product and 0 in _jaxpr.shape_of(product.route.end.outvars[0]):
             raise ValueError(f"{subject} is given an empty batch. Pass more than one example.")
     _refuse_missed_biases(layers, names)
     return layers

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from optix_ops._jaxpr import Atom
+from optix_ops._jaxpr import shape_of
 
 # The `params` of an equation: the options of its primitive, each of a type of its own.
 Options = Mapping[str, Any]
@@ -167,10 +167,6 @@ def _feature_axes(eqn: JaxprEqn, operand: int) -> tuple[list[int], list[int]] | 
     free = [a for a in range(len(shape_of(eqn.invars[operand]))) if a not in contracted + batch]
     start = len(batch) if operand == 0 else len(shape_of(eqn.outvars[0])) - len(free)
     return batch + free, [*range(len(batch)), *range(start, start + len(free))]
-
-
-def shape_of(atom: Atom) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
 
 
 def _arange(shape: tuple[int, ...]) -> np.ndarray:

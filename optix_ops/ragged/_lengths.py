@@ -70,10 +70,8 @@ class Lengths(tuple[_Leaf, ...]):
         children = [(jax.tree_util.SequenceKey(k), level) for k, level in enumerate(self)]
         if self.shards:
             children.append((jax.tree_util.GetAttrKey("order"), self.order))
-        return [*children, (jax.tree_util.GetAttrKey("seal"), self.seal)], (
-            self.limits,
-            self.shards,
-        )
+        children.append((jax.tree_util.GetAttrKey("seal"), self.seal))
+        return children, (self.limits, self.shards)
 
     @classmethod
     def tree_unflatten(cls, static: "_Static", children: Iterable[Array]) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 
 from optix_ops._checks import is_traced
 from optix_ops.ragged._ragged import Ragged
-from optix_ops.ragged._rows import owners, take_rows
+from optix_ops.ragged._rows import owners, places_in, take_rows
 from optix_ops.ragged._segments import Segments
 from optix_ops.ragged._shards import is_sharded, over_shards
 
@@ -32,7 +32,7 @@ def positions(xs: Ragged, *, level: int = -1) -> Ragged:
         return over_shards("positions", lambda shard, *_: positions(shard, level=level), xs, level)
     segments = Segments.of("positions", "xs", xs, level)
     segment = owners(segments.edges, segments.rows)
-    place = jnp.arange(segments.rows, dtype=np.int32) - take_rows(segments.edges, segment)
+    place = places_in(segments.edges, segment)
     return segments.per_row(jnp.where(segment < len(segments), place, 0))
 
 

@@ -40,6 +40,11 @@ def owners(edges: Array, size: int) -> jax.Array:
     return jnp.zeros(size, jnp.int32).at[edges[1:]].add(1, mode="drop").cumsum()
 
 
+def places_in(edges: Array, segment: jax.Array) -> jax.Array:
+    """Each item's place in its `segment`, which `owners` gave. Padding counts on from the end."""
+    return jnp.arange(len(segment), dtype=np.int32) - take_rows(edges, segment)
+
+
 def where_rows(keep: Array, tree: PyTree, other: PyTree) -> PyTree:
     """`jnp.where` on pytrees, with `keep` along their leading axes."""
 

@@ -44,10 +44,10 @@ from optix_ops._clipping._loss_check._marks import (
     multiplied,
     overall,
     rows_change,
-    shape_of,
     summed,
     uniform,
 )
+from optix_ops._jaxpr import shape_of
 
 # Added to a score, a number below this takes it out of a softmax. BERT's -10,000 is the mildest.
 _MINUS_INFINITY = -1e4

@@ -13,9 +13,9 @@ from optix_ops._clipping._loss_check._marks import (
     Operation,
     Rule,
     check_size,
-    shape_of,
     spread,
 )
+from optix_ops._jaxpr import shape_of
 
 # (the step, a compact array for each input) -> one for each result
 _Move = Callable[[Operation, Sequence[Compact]], Sequence[Compact]]

@@ -24,6 +24,8 @@ import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
+from optix_ops._jaxpr import shape_of
+
 Marks = NDArray[np.int32]
 # The numbers in an array, compact too, with NaN for each that is not known.
 Values = NDArray[np.float64]
@@ -134,10 +136,6 @@ class Operation:
 
 # Gives what is known of an equation's results.
 Rule = Callable[[Operation], Sequence[Entries]]
-
-
-def shape_of(atom: core.Var | core.Literal) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
 
 
 def is_float(atom: core.Var | core.Literal) -> bool:

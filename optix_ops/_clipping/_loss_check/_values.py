@@ -23,11 +23,11 @@ from optix_ops._clipping._loss_check._marks import (
     Values,
     compact,
     is_float,
-    shape_of,
     spread,
     uniform,
 )
 from optix_ops._documents import fits_numpy
+from optix_ops._jaxpr import shape_of
 
 # A constant below this guards a division, as in `count + 1e-8`, and weighs nothing.
 _LARGEST_EPS = 1e-4

@@ -24,10 +24,10 @@ from optix_ops._clipping._loss_check._marks import (
     lost,
     overall,
     rows_change,
-    shape_of,
     summed,
     uniform,
 )
+from optix_ops._jaxpr import shape_of
 
 _RULES = _arithmetic.RULES | _indexing.RULES | _layout.RULES
 # A later JAX may spell an operation otherwise, which must not stop anyone's training.

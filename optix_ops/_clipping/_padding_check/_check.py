@@ -186,7 +186,7 @@ def _cuts_a_mask(jaxpr: core.Jaxpr, unknown: Sequence[jax.ShapeDtypeStruct]) -> 
     squares = {x.shape[-2:] for x in unknown if x.ndim >= 2 and x.shape[-2] == x.shape[-1]}
     for eqn in _jaxpr.with_inner(jaxpr.eqns):
         if eqn.primitive.name in ("slice", "dynamic_slice"):
-            old, new = (_shape_of(x)[-2:] for x in (eqn.invars[0], eqn.outvars[0]))
+            old, new = (_jaxpr.shape_of(x)[-2:] for x in (eqn.invars[0], eqn.outvars[0]))
             if old in squares and new != old and new[0] == new[1]:
                 return True
     return False
@@ -201,10 +201,6 @@ def _tolerance(jaxpr: core.Jaxpr) -> float:
 
 def _entries(arrays: Sequence[np.ndarray | jax.ShapeDtypeStruct]) -> int:
     return sum(math.prod(x.shape) for x in arrays)
-
-
-def _shape_of(atom: _jaxpr.Atom) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
 
 
 def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:

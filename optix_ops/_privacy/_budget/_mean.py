@@ -32,7 +32,7 @@ from optix_ops._privacy._loading._ids import Ids, number_people
 from optix_ops._privacy._loading._numbers import LOAD
 from optix_ops._privacy._random._keys import SECRET_WORDS, from_the_system
 from optix_ops._privacy._random._normal import gaussian_like
-from optix_ops._trees import PyTree
+from optix_ops._trees import PyTree, nodes_at
 
 NAME = "Budget.mean"
 # So many rows are read and worked on at once, which a training step would hold too.
@@ -190,7 +190,7 @@ def _parse_bounds(bounds: PyTree, like: PyTree) -> tuple[Floats, Floats]:
 
     def for_each_number(end: PyTree) -> Floats:
         is_one = jax.tree_util.all_leaves([end])
-        parts = [end] * len(leaves) if is_one else structure.flatten_up_to(end)  # type: ignore[attr-defined]
+        parts = [end] * len(leaves) if is_one else nodes_at(structure, end)
         pairs = zip(parts, leaves, strict=True)
         return np.concatenate([np.broadcast_to(np.float64(p), x.shape).ravel() for p, x in pairs])
 

@@ -11,7 +11,7 @@ from optix_ops._devices import has_fused_attention
 from optix_ops._documents import Array, merge_first_axes
 from optix_ops._dtypes import wide_dtype
 from optix_ops._varying import vary_with
-from optix_ops.ragged._rows import owners, take_rows
+from optix_ops.ragged._rows import owners, places_in, take_rows
 
 
 class Layout(NamedTuple):
@@ -66,7 +66,7 @@ def _between(edges: Array, rows: int, length: int) -> tuple[_Gather, _Gather]:
     """Into blocks of that length, end to end, and back."""
     source = edges[:-1, None] + jnp.arange(length, dtype=np.int32)[None]
     segment = owners(edges, rows)
-    place = jnp.arange(rows, dtype=np.int32) - take_rows(edges, segment)
+    place = places_in(edges, segment)
     back = _Gather(segment * length + place, segment < len(edges) - 1)
     return _Gather(source.ravel(), (source < edges[1:, None]).ravel()), back
 

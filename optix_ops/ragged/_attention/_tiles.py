@@ -28,7 +28,7 @@ from optix_ops._dtypes import wide_dtype
 from optix_ops._loops import most_of_all, repeat
 from optix_ops._trees import PyTree
 from optix_ops._varying import vary_with
-from optix_ops.ragged._rows import owners, take_rows, where_rows
+from optix_ops.ragged._rows import owners, places_in, take_rows, where_rows
 
 # The rows of a tile, and the scores in one step of a sweep. A CPU keeps them in its cache, and an
 # accelerator needs few steps, since each waits for the host.
@@ -68,7 +68,7 @@ def attend_in_tiles(
 
     seen = _Ranges(take_rows(k_edges, q_segment), take_rows(k_edges, q_segment + 1))
     if causal:
-        place = jnp.arange(rows, dtype=np.int32) - take_rows(q_edges, q_segment)
+        place = places_in(q_edges, q_segment)
         seen = seen._replace(end=jnp.minimum(seen.end, seen.start + place + 1))
     tiles = _in_tiles(q, q_tile), _in_tiles(k, k_tile), _in_tiles(v, k_tile)
     ranges = _Ranges(*(_cut(x, q_tile) for x in seen))

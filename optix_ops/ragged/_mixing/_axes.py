@@ -75,8 +75,7 @@ def follow(
         return _through_scan(params["jaxpr"].jaxpr, marks, inputs, outputs)
     if name == "optimization_barrier":
         return list(marks)
-    has_program = name == "call_hi_primitive" or any(core.jaxprs_in_params(params))
-    if has_program and name not in _RULES:
+    if _jaxpr.holds_program(name, params) and name not in _RULES:
         return through_unseen(marks, inputs, outputs)
     if mixed := [mark for mark in marks if isinstance(mark, Mixed)]:
         return [mixed[0]] * len(outputs)
@@ -129,7 +128,8 @@ def _through_scan(
     body: core.Jaxpr, marks: Sequence[Mark], inputs: Sequence[Type], outputs: Sequence[Type]
 ) -> list[Mark]:
     """A scan over layers keeps the rows. One over the rows mixes them through what it carries."""
-    whole, carried = _count_unsliced(inputs, body.invars), _count_unsliced(outputs, body.outvars)
+    whole = _jaxpr.count_unsliced((x.shape for x in inputs), body.invars)
+    carried = _jaxpr.count_unsliced((x.shape for x in outputs), body.outvars)
     inside = [*marks[:whole], *(_shifted(mark, -1) for mark in marks[whole:])]
     if any(isinstance(mark, Along) and mark.axis == 0 for mark in marks[whole:]):
         for i in range(whole - carried, whole):
@@ -137,11 +137,6 @@ def _through_scan(
                 inside[i] = Mixed("scan")
     results = _through_program(body, inside)
     return [*results[:carried], *(_shifted(mark, 1) for mark in results[carried:])]
-
-
-def _count_unsliced(outside: Sequence[Type], inside: Sequence[_jaxpr.Atom]) -> int:
-    types: list[Type] = [atom.aval for atom in inside]
-    return sum(x.ndim == y.ndim for x, y in zip(outside, types, strict=True))
 
 
 def _shifted(mark: Mark, by: int) -> Mark:
